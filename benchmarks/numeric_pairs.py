@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import gradproof
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))
-from test_numeric.known_pairs import DIFFERENT, SAME  # noqa: E402
+from numeric.known_pairs import DIFFERENT, SAME  # noqa: E402
 
 
 def allclose(f, g, *inputs) -> bool:

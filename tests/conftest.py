@@ -1,6 +1,9 @@
 import os
 
 import pytest
+from shell import Result
+
+from gradproof.cli import main
 
 # Tests run side by side, and bit-for-bit comparisons need a fixed order of summation.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -13,3 +16,24 @@ def jit():
     if not hasattr(torch.jit, "script"):
         pytest.skip("this PyTorch has no TorchScript")
     return torch.jit
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    for name in ("FORCE_COLOR", "NO_COLOR", "COLUMNS", "GITHUB_WORKSPACE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capfd):
+    """Call the command in this process, in an empty folder. For those that run no script."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            code = exit.code
+        return Result(code, *capfd.readouterr())
+
+    return call

@@ -1,6 +1,6 @@
 """Prints docs/rules.md, from the rules' docstrings."""
 
-from gradproof.rules import RULES
+from gradproof.analysis.rules import RULES
 
 INTRODUCTION = """\
 # Rules

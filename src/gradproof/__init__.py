@@ -6,22 +6,23 @@ Names load on first use, so that `gradproof --help` and an idle pytest plugin do
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gradproof._version import __version__ as __version__
+
 if TYPE_CHECKING:
+    from gradproof.checker import check
     from gradproof.numeric import compare, influence, verify
     from gradproof.report import GradientError, Report
-    from gradproof.snippet import check
     from gradproof.watcher import watch
 
 __all__ = ["GradientError", "Report", "check", "compare", "influence", "verify", "watch"]
-__version__ = "0.1.0"
 
 _HOMES = {
     "GradientError": "report",
     "Report": "report",
-    "check": "snippet",
+    "check": "checker",
     "compare": "numeric",
     "influence": "numeric",
-    "load_ipython_extension": "notebook",
+    "load_ipython_extension": "integrations.notebook",
     "verify": "numeric",
     "watch": "watcher",
 }

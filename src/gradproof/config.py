@@ -96,7 +96,7 @@ def rule_names(names: Iterable[str], where: str) -> frozenset[str]:
     names = frozenset(names)
     if not names:
         return names
-    from gradproof.rules import RULES
+    from gradproof.analysis.rules import RULES
 
     for name in sorted(names - {"ALL", *RULES}):
         raise SettingsError(f"{where}: there is no rule {name!r}; {suggestion(name, RULES)}")

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof.numeric import compare, leaks, verify
+from gradproof.numeric import compare, verify
+from gradproof.numeric.dependence import leaks
 from gradproof.numeric.display import Grid
 from gradproof.numeric.errors import Inconclusive
 from gradproof.report import GradientError
@@ -31,7 +32,7 @@ __tracebackhide__ = True  # pytest shows the user's line, not ours
 
 def assert_gradients_flow(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Fail unless `gradproof.check(fn, *args, **kwargs)` is clean."""
-    from gradproof.snippet import check
+    from gradproof.checker import check
 
     report = check(fn, *args, **kwargs)
     if report.status != "clean":

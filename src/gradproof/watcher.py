@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Callable
 from types import TracebackType
 
+from gradproof.analysis.summary import summarise
 from gradproof.capture.session import Session
 from gradproof.report import Report
-from gradproof.summary import summarise
-from gradproof.trace import Trace
+from gradproof.trace.records import Trace
 
 # An optimizer that never steps would otherwise be watched for ever.
 _BACKWARDS_PER_STEP = 256

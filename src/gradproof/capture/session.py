@@ -3,57 +3,55 @@
 from __future__ import annotations
 
 import os
-import threading
 import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
 
-from gradproof import _torch
-from gradproof.capture import wrappers
-from gradproof.capture.backward import Backwards
-from gradproof.capture.compiled import Compiled
-from gradproof.capture.derivatives import Derivatives
-from gradproof.capture.mode import Mode
-from gradproof.capture.recorder import Recorder
-from gradproof.capture.registry import TraceTooLarge
-from gradproof.capture.steps import Steps
-from gradproof.trace import Trace
-from gradproof.tracebacks import format_without_us
+from gradproof._torch import private
+from gradproof.capture.hooks import wrappers
+from gradproof.capture.hooks.compiled import Compiled
+from gradproof.capture.hooks.context import Context
+from gradproof.capture.hooks.derivatives import Derivatives
+from gradproof.capture.hooks.mode import Mode
+from gradproof.capture.hooks.optimizers import StepHooks
+from gradproof.capture.state.tensors import TraceTooLarge
+from gradproof.source.tracebacks import format_without_us
+from gradproof.trace.records import Trace
 
-Result = TypeVar("Result")
 _ACTIVE: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 class Session:
+    """Records into `trace` between `start` and `stop`. `failure` is our own traceback, if any."""
+
     def __init__(
         self, on_progress: Callable[[], None], on_abort: Callable[[], None], eager: bool = False
     ) -> None:
         self.trace = Trace()
-        self.recorder = Recorder(self.trace)
-        self.backwards = Backwards(self.recorder)
-        self.derivatives = Derivatives(self)
-        self.steps = Steps(self, [])
-        self.active = False
-        self.threads: set[int] = set()  # those whose operations are seen
         self.failure: str | None = None
         self._on_progress = on_progress
         self._on_abort = on_abort
-        self._mode = Mode(self)
-        self._patches: list[Any] = [*wrappers.patches(self), self.steps]
-        self._compiled = Compiled(self, eager)
+        self.context = context = Context(self.trace, self._progressed, self._abort)
+        self._mode = context.mode = Mode(context)
+        steps = StepHooks(context, [])
+        context.patches = [*wrappers.patches(context, steps, Derivatives(context)), steps]
+        self._compiled = Compiled(context, eager)
+
+    @property
+    def active(self) -> bool:
+        return self.context.active
 
     def start(self) -> None:
-        self.trace.unobserved.update(dict.fromkeys(_torch.MISSING))
-        if _torch.CAN_WATCH:
-            self.active = True
+        self.trace.unobserved.update(dict.fromkeys(private.MISSING))
+        if private.CAN_WATCH:
+            self.context.active = True
             _ACTIVE.add(self)
-            self.patch()
+            self.context.patch()
             self._compiled.apply()
-            self.resume(True)
+            self.context.resume(True)
 
     def stop(self) -> None:
-        self.safely(self.recorder.ledger.close)
+        self.context.safely(self.context.recorder.gradients.close)
         self.remove()
 
     def crashed(self, error: Exception) -> None:
@@ -61,50 +59,20 @@ class Session:
         self.trace.crash = format_without_us(error)
         if "Expected to have finished reduction" in str(error):
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            self.trace.unreduced = self.recorder.sites.deep(frames[-1])
+            self.trace.ddp_error_site = self.context.recorder.sites.deep(frames[-1])
 
     def remove(self) -> None:
-        if self.active:
-            self.active = False
+        context = self.context
+        if context.active:
+            context.active = False
             _ACTIVE.discard(self)
-            _torch.MET_HOOKS.discard(self)
-            self.unpatch()
+            private.MET_HOOKS.discard(context)
+            context.unpatch()
             self._compiled.undo()
             self._mode.retire()
-            self.recorder.registry.clear()
+            context.recorder.registry.clear()
 
-    def patch(self) -> None:
-        for patch in self._patches if self.active else ():
-            patch.apply()
-
-    def unpatch(self) -> None:
-        for patch in reversed(self._patches):
-            patch.undo()
-
-    def pause(self) -> bool:
-        """Stop seeing this thread's operations. Pass the result to `resume`."""
-        return _torch.remove_mode(self._mode)
-
-    def resume(self, had_mode: bool) -> None:
-        if had_mode and self.active and not _torch.has_mode(self._mode):
-            _torch.add_mode(self._mode)
-            self.threads.add(threading.get_ident())
-
-    def is_recording(self) -> bool:
-        return self.active and _torch.has_mode(self._mode) and not _torch.in_transform()
-
-    def safely(self, action: Callable[..., Result], *args: Any) -> Result | None:
-        """Run our own code out of every mode's sight. If it fails we stop, and training goes on."""
-        if not self.active:
-            return None
-        try:
-            with _torch.unwatched():
-                return action(*args)
-        except Exception as error:
-            self.abort(error)
-            return None
-
-    def abort(self, error: Exception) -> None:
+    def _abort(self, error: Exception) -> None:
         if isinstance(error, TraceTooLarge):
             self.trace.unobserved[f"the rest of the run: watching stopped, as {error}"] = None
         else:
@@ -113,12 +81,7 @@ class Session:
         self.remove()
         self._on_abort()
 
-    def transformed_backward(self) -> None:
-        self.trace.backward_calls += 1
-        self.progressed()
-
-    def progressed(self) -> None:
-        """A step or a backward pass has ended."""
+    def _progressed(self) -> None:
         if self.active:
             self._compiled.presume_backward()
             self._on_progress()

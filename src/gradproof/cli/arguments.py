@@ -6,9 +6,9 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from gradproof import __version__
+from gradproof._version import __version__
 from gradproof.config import DEFAULT_STEPS, suggestion
-from gradproof.render import FORMATS
+from gradproof.report.formats import FORMATS
 
 _SUFFIXES = {".json": "json", ".sarif": "sarif", ".html": "html", ".htm": "html"}
 _EXIT_CODES = (

@@ -12,10 +12,9 @@ from pathlib import Path
 
 from rich.text import Text
 
-from gradproof import config, render
+from gradproof import config
 from gradproof.cli.output import CommandError, Output, Stream
-from gradproof.render import saved, wording
-from gradproof.report import Report
+from gradproof.report import Report, formats, json_file, wording
 
 _EXIT_CODES = {
     "clean": 0,
@@ -56,10 +55,10 @@ def run(options: Namespace, stdout: Stream, stderr: Stream) -> int:
             code = 2
         return code
 
-    from gradproof import runner
+    from gradproof.runner import run
 
     try:
-        runner.run(
+        run.run(
             target,
             arguments,
             module=options.module,
@@ -70,7 +69,7 @@ def run(options: Namespace, stdout: Stream, stderr: Stream) -> int:
             on_report=on_report,
             on_progress=stderr.progress,
         )
-    except runner.UsageError as error:
+    except run.UsageError as error:
         raise CommandError(str(error)) from None
     return code
 
@@ -83,16 +82,16 @@ def show(options: Namespace, stdout: Stream, stderr: Stream) -> int:
     try:
         piped = options.report == "-"
         content = sys.stdin.buffer.read() if piped else Path(options.report).read_bytes()
-        report, root = saved.loads(content)
+        report, root = json_file.loads(content)
     except OSError as error:
         raise CommandError(f"cannot read {options.report}: {error.strerror}") from None
-    except saved.UnreadableReport as error:
+    except json_file.UnreadableReport as error:
         raise CommandError(f"cannot show {options.report}: {error}") from None
     return _deliver(settings.apply(report), root or os.getcwd(), options, output)
 
 
 def rule(options: Namespace, stdout: Stream, stderr: Stream) -> int:
-    from gradproof.rules import RULES
+    from gradproof.analysis.rules import RULES
 
     screen = stdout.screen
     if options.name is None:
@@ -116,10 +115,10 @@ def demo(options: Namespace, stdout: Stream, stderr: Stream) -> int:
     def check(script: str, story: str) -> Report:
         stream.show(screen.wrap(Text(), screen.text(story, "dim")))
         stream.show([screen.text(f"$ gradproof run {script}", "bold"), Text()])
-        from gradproof import runner
+        from gradproof.runner import run
 
         reports: list[Report] = []
-        runner.run(shutil.copy(_DEMO / script, folder), [], on_report=reports.append)
+        run.run(shutil.copy(_DEMO / script, folder), [], on_report=reports.append)
         return reports[0]
 
     # The scripts run from a copy, because installed files count as library code.
@@ -130,7 +129,7 @@ def demo(options: Namespace, stdout: Stream, stderr: Stream) -> int:
         stream.write("\n")
         fixed = check("fixed.py", "The same script, with that one line changed.")
         format = options.output_format if output.is_for_reading else "full"
-        stream.write(render.document(fixed, format, folder, screen, verbose=options.verbose))
+        stream.write(formats.document(fixed, format, folder, screen, verbose=options.verbose))
     if (faulty.status, fixed.status) != ("findings", "clean"):
         raise CommandError("the demo should have found a fault, and then none")
     return 0
@@ -144,7 +143,7 @@ def _deliver(report: Report, root: str, options: Namespace, output: Output) -> i
             path = report.path(name)
         except ValueError as error:
             raise CommandError(f"--explain: {str(error).removeprefix('name: ')}") from None
-        stream.write(f"\n{render.path_text(path, stream.screen, root)}\n")
+        stream.write(f"\n{formats.path_text(path, stream.screen, root)}\n")
     if options.exit_zero and report.status == "findings":
         return 0 if report.script_error is None else _EXIT_CODES["script-failed"]
     return _EXIT_CODES[report.status]

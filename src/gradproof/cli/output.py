@@ -15,10 +15,10 @@ from typing import Self
 
 from rich.text import Text
 
-from gradproof import render
-from gradproof.render import terminal
-from gradproof.render.screen import PLAIN, Screen
-from gradproof.report import Report
+from gradproof.analysis.rules import rule_docs
+from gradproof.report import Report, formats
+from gradproof.report.terminal import text
+from gradproof.report.terminal.screen import PLAIN, Screen
 
 _PATIENCE = 2.0  # seconds of silence before a line of progress
 
@@ -84,7 +84,7 @@ class Output:
         self._name: str | None = options.output_file
         self._stdout, self._stderr = stdout, stderr
         self.file = None if self._name in (None, "-", "/dev/stdout") else _writable(self._name)
-        self.is_for_reading = self.file is None and self._format in render.HUMAN_FORMATS
+        self.is_for_reading = self.file is None and self._format in formats.HUMAN_FORMATS
         self.commentary = stdout if self.is_for_reading else stderr
         self._has_printed = False
 
@@ -107,23 +107,25 @@ class Output:
     def write(self, report: Report, root: str) -> None:
         """A second report replaces the first in a file. On stdout it adds only what went wrong."""
         screen = self._stdout.screen if self.file is None else PLAIN
-        text = render.document(report, self._format, root, screen, verbose=self._verbose)
+        content = formats.document(
+            report, self._format, root, screen, verbose=self._verbose, rules=rule_docs()
+        )
         if self.file is not None:
-            self._save(self.file, text, report, root)
+            self._save(self.file, content, report, root)
         elif not self._has_printed:
-            self._stdout.write(text, None if self.is_for_reading else "utf-8")
+            self._stdout.write(content, None if self.is_for_reading else "utf-8")
         if self._has_printed or not self.is_for_reading:
-            self._stderr.show(terminal.tracebacks(report, self._stderr.screen))
+            self._stderr.show(text.tracebacks(report, self._stderr.screen))
         if self.file is not None:
-            self._stderr.show(terminal.verdict(report, self._stderr.screen))
+            self._stderr.show(text.verdict(report, self._stderr.screen))
             self._stderr.say(f"wrote {self._name}")
         self._has_printed = True
 
-    def _save(self, file: Path, text: str, report: Report, root: str) -> None:
+    def _save(self, file: Path, content: str, report: Report, root: str) -> None:
         try:
-            _replace(file, text.encode())
+            _replace(file, content.encode())
         except OSError as error:  # the run may have taken an hour, so its report is not dropped
-            self._stderr.write(render.document(report, "full", root, self._stderr.screen))
+            self._stderr.write(formats.document(report, "full", root, self._stderr.screen))
             raise CommandError(f"could not write {self._name}: {error.strerror}") from None
 
 

@@ -11,10 +11,10 @@ import jinja2
 import torch
 from torch import Tensor
 
-from gradproof.render.excerpt import excerpt
-from gradproof.render.paths import shorten
-from gradproof.render.wording import place, printable
 from gradproof.report import Related
+from gradproof.report.excerpt import excerpt
+from gradproof.report.paths import shorten
+from gradproof.report.wording import place, printable
 
 _TEXT_CELLS = (24, 36)
 _HTML_CELLS = (48, 64)

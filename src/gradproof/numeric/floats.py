@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gradproof.numeric import trees
+from gradproof._torch import trees
 
 BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
 EPSILON = 2.0 ** -BITS[torch.float64]

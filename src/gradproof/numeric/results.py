@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from gradproof.numeric.display import Grid, Page
-from gradproof.render import wording
-from gradproof.report import Related
+from gradproof.report import Related, wording
 
 _TONES = {"different": "bad", "wrong": "bad", "inconclusive": "unsure"}
 _MOST_SHOWN = 3

@@ -1,0 +1,101 @@
+"""From the callable that a torch function mode is given to its row in the op table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from gradproof.trace import optable
+
+# `x.float()` casts a tensor, whereas `float(x)` leaves PyTorch.
+_CONVERSIONS = {
+    f"__{name}__": f"to_{name}" for name in ("float", "int", "bool", "index", "complex")
+}
+_IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "floordiv")}
+SCALARS = frozenset({int, float, bool, str, type(None), torch.Size})
+REFINED = ("div", "pow")
+_ATTRIBUTES = {
+    ("__get__", "grad"): "get_grad",
+    ("__set__", "grad"): "set_grad",
+    ("__delete__", "grad"): "set_grad",
+    ("__set__", "data"): "set_data",
+    ("__set__", "requires_grad"): "set_requires_grad",
+}
+
+
+class Op:
+    """The facts about one callable that the recorder needs on every call."""
+
+    def __init__(self, name: str, in_place: bool = False) -> None:
+        self.name = name
+        self.in_place = in_place
+        self.mutates = in_place or name in ("set_data", "set_requires_grad")
+        self.metadata_only = name in optable.METADATA_ONLY
+        self.keeps_finite = name in optable.KEEPS_FINITE
+        self.is_layer = name in optable.LAYERS
+        self.escape = optable.ESCAPES.get(name)
+        self.constructs = name in optable.CONSTRUCTORS
+        self.takes_integers = self.constructs or name in optable.SUMS | {
+            "getitem",
+            "setitem",
+            "mul",
+        }
+        self.follows_shapes = name in optable.SHAPE_RELEVANT
+        self.reads = slice(None)
+        if name in optable.TEMPLATES:
+            self.reads = slice(1, None)
+        elif name in optable.FIRST_ONLY:
+            self.reads = slice(1)
+        is_special = self.constructs or name in optable.NORMALISERS or self.reads != slice(None)
+        self.is_usual = self.keeps_finite and not is_special
+
+
+def describe(function: Any) -> Op:
+    raw = getattr(function, "__name__", "").partition(".")[0]
+    if raw in ("__get__", "__set__", "__delete__"):
+        descriptor = function.__self__
+        attribute = getattr(getattr(descriptor, "fget", descriptor), "__name__", "")
+        if (raw, attribute) in _ATTRIBUTES:
+            return Op(_ATTRIBUTES[raw, attribute])
+        raw = attribute
+    if raw == "requires_grad_":
+        return Op("set_requires_grad")
+    name = _CONVERSIONS.get(raw) or raw.strip("_").removeprefix("special_")
+    in_place = raw in _IN_PLACE or raw == "__setitem__" or (raw[-1:] == "_" and raw[-2:] != "__")
+    if name == "rpow":  # the tensor is the exponent
+        name = "exp"
+    return Op(optable.SPELLINGS.get(name, name), in_place)
+
+
+def refine(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """The row of the table for an operation whose arguments decide what it does to a gradient."""
+    if name == "div":
+        return "floor_divide" if kwargs.get("rounding_mode") else name
+    is_whole = len(args) == 2 and type(args[1]) in (int, float) and args[1] in (1, 2, 3, 4)
+    return "power" if is_whole and not kwargs else name
+
+
+def tensors_in(items: Iterable[Any], depth: int = 3) -> list[torch.Tensor]:
+    """The tensors among `items`, in nested lists and tuples too."""
+    found = []
+    for item in items:
+        if type(item) in SCALARS:
+            continue
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif depth and isinstance(item, (list, tuple)) and not _is_plain_data(item):
+            found += tensors_in(item, depth - 1)
+    return found
+
+
+def is_stackable(elements: list[torch.Tensor], built: torch.Tensor) -> bool:
+    """Would `torch.stack` have given what a constructor built from these elements?"""
+    alike = all(element.dim() == 0 and element.dtype == built.dtype for element in elements)
+    return alike and built.dim() > 0 and len(elements) == built.numel()
+
+
+def _is_plain_data(items: list[Any] | tuple[Any, ...]) -> bool:
+    """A long list of numbers is data; looking at each element would take longer than the call."""
+    return len(items) > 256 and type(items[0]) in (int, float) and type(items[-1]) in (int, float)

@@ -1,0 +1,384 @@
+"""Every private PyTorch API that the checker uses, behind probes.
+
+A name that this version of PyTorch lacks is replaced by a harmless stand-in, and what it was
+needed for goes into `MISSING`, which each report lists as unobserved.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+MISSING: list[str] = []
+
+
+def lookup(path: str, root: Any = torch) -> Any:
+    """`torch.<path>`, or None."""
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), root)
+
+
+def _probe(path: str, needed_for: str, stand_in: Any = None) -> Any:
+    found = lookup(path)
+    if found is None:
+        MISSING.append(f"{needed_for} (this PyTorch has no torch.{path})")
+    return stand_in if found is None else found
+
+
+_OPERATIONS = "tensor operations"
+unwatched = _probe("_C.DisableTorchFunction", _OPERATIONS)
+mode_count = _probe("_C._len_torch_function_stack", _OPERATIONS)
+_mode_at = _probe("_C._get_function_stack_at", _OPERATIONS)
+_push_mode = _probe("_C._push_on_torch_function_stack", _OPERATIONS)
+_pop_mode = _probe("_C._pop_torch_function_stack", _OPERATIONS)
+_storage_id = _probe("_C._storage_id", "writes through aliases", lambda tensor: 0)
+has_storage = _probe("_C._has_storage", "batched gradients", lambda tensor: True)
+_graph_task = _probe("_C._current_graph_task_id", "backward inside backward", lambda: -1)
+transform_level = _probe("_C._functorch.maybe_current_level", "torch.func", lambda: None)
+_dispatch_modes = _probe("_C._len_torch_dispatch_stack", "dispatch modes", lambda: 0)
+jit_trace = _probe("_C._get_tracing_state", "torch.jit.trace", lambda: None)
+_saved_data = _probe("_C._autograd.SavedTensor.data", "which value an in-place error is about")
+_norms = _probe("_foreach_norm", "fast gradient norms")
+_register_builtin = _probe("jit._builtins._register_builtin", "the fused Transformer path")
+
+# What the hooks wrap, as (owner, attribute), or None.
+_engine = _probe("autograd._engine_run_backward", "backward passes")
+ENGINE = _engine and (torch.autograd, "_engine_run_backward")
+# Where `Function.apply` is Python, it calls this base class, so that an alias `f = F.apply` is
+# seen even if it is older than the watch. Since PyTorch 2.14 it goes straight to C.
+_function_base = _probe("autograd.function._SingleLevelFunction", "custom autograd.Functions")
+if not isinstance(vars(torch.autograd.Function).get("apply"), classmethod):
+    _function_base = torch.autograd.Function
+FUNCTION_APPLY = _function_base and (_function_base, "apply")
+# Without `SavedTensor.data` a saved tensor can only be unpacked, which would run the user's hooks.
+SAVED_TENSOR_HOOKS = (
+    None if _saved_data else (torch.autograd.graph.saved_tensors_hooks, "__enter__")
+)
+MET_HOOKS: set[object] = set()  # the sessions that have seen such hooks
+LEAF_NODE = "AccumulateGrad"
+COMPILER_MODULE = "torch._dynamo.eval_frame"
+COMPILER_CHOICE = "_callback_from_stance"  # called just before compiled code is entered
+COMPILER_SWITCH = "_maybe_set_eval_frame"  # called as it is entered, and as it is left
+COMPILER_COUNT = "set_fullgraph_compiled_frame_count"  # newer versions insist on compiling
+COMPILER_RULES_MODULE = "torch._dynamo.trace_rules"
+COMPILER_LOADER = "load_object"  # fills a lasting table of PyTorch's functions
+COMPILER_ENTRY = "compile_wrapper"
+
+CAN_WATCH = all((unwatched, mode_count, _mode_at, _push_mode, _pop_mode, ENGINE))
+
+
+def function_apply(outer: Any, function: Any) -> Any:
+    """The `function.apply` under a stand-in at `FUNCTION_APPLY`, which took `outer`'s place."""
+    owner = FUNCTION_APPLY[0]
+    return outer.__get__(None, function) if outer else super(owner, function).apply
+
+
+def _pop_modes() -> list[Any]:
+    """Empty this thread's stack, and give what was on it, lowest first."""
+    return [_pop_mode() for _ in range(mode_count())][::-1]
+
+
+def has_mode(mode: object) -> bool:
+    return any(_mode_at(index) is mode for index in range(mode_count()))
+
+
+def add_mode(mode: object) -> None:
+    """Put `mode` under the user's own modes, which expect to be on top when they exit."""
+    stack = _pop_modes()
+    default_device = bool(stack) and type(stack[0]).__name__ == "DeviceContext"  # must stay lowest
+    stack.insert(int(default_device), mode)
+    for each in stack:
+        _push_mode(each)
+
+
+def remove_mode(mode: object) -> bool:
+    """Take `mode` off this thread's stack, and say whether it was there."""
+    stack = _pop_modes()
+    for each in stack:
+        if each is not mode:
+            _push_mode(each)
+    return any(each is mode for each in stack)
+
+
+@contextlib.contextmanager
+def modes_set_aside(kind: type) -> Iterator[None]:
+    stack = _pop_modes()
+    others = [mode for mode in stack if not isinstance(mode, kind)]
+    for mode in others:
+        _push_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in others:
+            _pop_mode()
+        for mode in stack:
+            _push_mode(mode)
+
+
+def script_as(function: Callable[..., Any], builtin: str) -> bool:
+    """Let TorchScript compile calls of `function` as the operator `builtin`."""
+    if _register_builtin:
+        _register_builtin(function, builtin)
+    return bool(_register_builtin)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for tensors that share memory through PyTorch; 0 if it has none of its own."""
+    try:
+        return _storage_id(tensor)  # type: ignore[no-any-return]
+    except RuntimeError:
+        return 0
+
+
+def identity(tensor: torch.Tensor) -> int:
+    return tensor._cdata
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def in_backward() -> bool:
+    return bool(_graph_task() != -1)
+
+
+def in_transform() -> bool:
+    return transform_level() is not None
+
+
+def is_being_traced() -> bool:
+    """Would an extra operation show up in somebody else's recording?"""
+    return bool(_dispatch_modes() or jit_trace())
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(_norms(tensors)) if _norms else [tensor.norm() for tensor in tensors]
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def gathered_twins(module: torch.nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Under FSDP2: each sharded parameter, with the whole one that stands in for it in forward."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return
+    state = lookup("_get_fsdp_state", module)()
+    groups = lookup("_fsdp_param_groups", state) or [lookup("_fsdp_param_group", state)]
+    for group in groups:
+        for parameter in lookup("fsdp_params", group) or ():
+            if (whole := lookup("_unsharded_param", parameter)) is not None:
+                yield parameter.sharded_param, whole
+
+
+def unwrap_module(module: torch.nn.Module) -> torch.nn.Module:
+    """The user's module inside the wrappers of torch.compile and data parallelism."""
+    wrappers = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+    name = "module" if isinstance(module, wrappers) else "_orig_mod"
+    inner = dict(module._modules.items()).get(name)  # TorchScript's is not a real dict
+    return module if inner is None else unwrap_module(inner)
+
+
+def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """`named_parameters(recurse=False)`, several times faster."""
+    return [(name, tensor) for name, tensor in module._parameters.items() if tensor is not None]
+
+
+def buffer_slots(module: torch.nn.Module) -> Any:
+    """Its own buffers by name, with those that are None."""
+    return module._buffers
+
+
+@functools.cache
+def _saved_names(node_type: type) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(node_type) if "_raw_saved_" in name]
+
+
+def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """What a graph node keeps for backward, without running hooks or version checks."""
+    if not _saved_data:
+        yield from () if MET_HOOKS else _unpacked_tensors(node)
+        return
+    for name in _saved_names(node.__class__):
+        try:
+            raw = getattr(node, f"_raw_saved_{name}")
+        except RuntimeError:  # already freed
+            continue
+        for saved in raw if isinstance(raw, tuple) else (raw,):
+            if saved is not None and saved.unpack_hook is None and saved.data is not None:
+                yield name, saved.data
+
+
+def _unpacked_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for name in _saved_names(node.__class__):
+        try:
+            unpacked = _unpack(node, name)
+        except RuntimeError:  # already freed, or changed in place
+            continue
+        for saved in unpacked if isinstance(unpacked, tuple) else (unpacked,):
+            if saved is not None:
+                yield name, saved
+
+
+def _unpack(node: Any, name: str) -> Any:
+    return getattr(node, "saved_tensors" if custom_function(node) else f"_saved_{name}")
+
+
+def is_outdated(node: Any, name: str) -> bool:
+    """Would unpacking this saved tensor raise the in-place error?"""
+    try:
+        _unpack(node, name)
+    except RuntimeError as error:
+        return "modified by an inplace" in str(error)
+    return False
+
+
+def hides_outdated(node: Any) -> bool:
+    """Has it an outdated saved tensor, at which this PyTorch does not let us look?"""
+    names = () if _saved_data or MET_HOOKS else _saved_names(node.__class__)
+    return any(is_outdated(node, name) for name in names)
+
+
+def is_compiled(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def custom_function(node: Any) -> type | None:
+    """The `autograd.Function` that made this node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """The tensor whose `.grad` this node fills, if it is such a node."""
+    return node.variable if type(node).__name__ == LEAF_NODE else None
+
+
+def remove_step_hook(handle: Any) -> None:
+    """Remove a global optimizer hook, even from inside PyTorch's loop over the post hooks."""
+    hooks = handle.hooks_dict_ref()
+    looped_over = lookup("_global_optimizer_post_hooks", sys.modules["torch.optim.optimizer"])
+    if hooks and hooks is looped_over and next(reversed(hooks)) != handle.id:
+        hooks[handle.id] = _NO_HOOK  # the loop has further to go, and would notice a gap
+        return
+    handle.remove()
+    while hooks and hooks[last := next(reversed(hooks))] is _NO_HOOK:
+        del hooks[last]
+
+
+_NO_HOOK = slice  # takes a hook's three arguments, does nothing, and is not gradproof's code
+
+
+def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen operator changes."""
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def sequence_number(node: Any) -> int:
+    """Grows along every path of a graph."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+FUNCTION_ENTRY = "_backward_cls"  # `Function.apply` reads it just before it turns gradients off
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each kernel below autograd. Subclasses implement `dispatch`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports all of torch.compile, which takes seconds.
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self.dispatch(op, args, kwargs or {})
+
+    def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Work on plain tensors, out of sight of every mode and `torch.func` transform."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def above_kernels() -> AbstractContextManager[object]:
+    """Hide calls from function modes, but not from autograd or dispatch modes."""
+    hidden: AbstractContextManager[object] = torch._C.DisableTorchFunction()
+    return hidden
+
+
+def is_higher_order(function: object) -> bool:
+    """Is this an operator like `cond`, which traces the functions that it is given?"""
+    return isinstance(function, torch._ops.HigherOrderOperator)
+
+
+def op_name(op: Any) -> str:
+    """The name of a kernel without its namespace and overload, such as `add_`."""
+    return str(op.__name__).partition(".")[0]
+
+
+def layers(tensor: Tensor) -> list[Tensor]:
+    """A tensor, and the tensors that `torch.func` transforms have wrapped inside it."""
+    found = [tensor]
+    while torch._C._functorch.is_functorch_wrapped_tensor(found[-1]):
+        found.append(torch._C._functorch.get_unwrapped(found[-1]))
+    return found
+
+
+def storage(tensor: Tensor) -> StorageWeakRef | None:
+    """A hashable name for a tensor's memory, never reused while it is held. None if it has none."""
+    with torch._C.DisableTorchFunction():
+        is_stand_in = tensor.is_meta or isinstance(tensor, FakeTensor) or len(layers(tensor)) > 1
+        if is_stand_in or not torch._C._has_storage(tensor):
+            return None
+        return StorageWeakRef(tensor.untyped_storage())
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def gradients(
+    outputs: Sequence[Tensor], weights: Sequence[Tensor], leaves: Sequence[Tensor]
+) -> Sequence[Tensor | None]:
+    """`torch.autograd.grad`, which would switch function modes off inside custom backwards."""
+    found = torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(weights), True, False, tuple(leaves), True, accumulate_grad=False
+    )
+    with unobserved():  # Some zero gradients are a special tensor that refuses arithmetic.
+        return [g.clone() if g is not None and g._is_zerotensor() else g for g in found]
+
+
+def map_inputs(change: Callable[[Tensor], Tensor], inputs: Any) -> Any:
+    """Rebuild the containers that torch knows, with each tensor changed."""
+    return _pytree.tree_map_only(Tensor, change, inputs)

@@ -1,0 +1,1 @@
+"""From a trace to a report. Nothing here imports torch."""

@@ -1,0 +1,113 @@
+"""Which cut is to blame for each parameter that gets no gradient in the whole run."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.cut_uses import CutUse, Role
+from gradproof.source import syntax
+from gradproof.source.sites import Site
+from gradproof.trace.records import STATED, Backward, Cut, CutKind, bits, leaves_of
+
+
+def starving_cuts(
+    analysis: Analysis, by_cut: dict[tuple[Site, CutKind], list[CutUse]]
+) -> Iterator[tuple[Cut, int, list[Cut]]]:
+    """(cut, the leaves that it starves, other cuts in front of them), most suspicious first."""
+    trace = analysis.trace
+    cuts = [cut for cut in trace.cuts_reaching_loss.values() if not _is_stale_copy(analysis, cut)]
+    cuts.sort(key=lambda cut: _suspicion(cut, by_cut.get(cut.key, [])), reverse=True)
+    left = analysis.starved & ~analysis.explained
+    for backward in trace.failed_backward:
+        left |= backward.reached or _behind_lifeless(backward, left)
+    taken = 0
+    for index, cut in enumerate(cuts):
+        entries = by_cut.get(cut.key, [])
+        leaves = cut.leaves & (left | _presumably_meant(analysis, cut, entries))
+        leaves &= ~_teachers(analysis, cut, entries) & ~taken
+        if leaves:
+            taken |= leaves
+            twins = [
+                other for other in cuts[index + 1 :] if other.leaves & leaves and not other.doubtful
+            ]
+            yield cut, leaves, twins
+
+
+def _behind_lifeless(backward: Backward, starved: int) -> int:
+    """Backward raised, so something behind the loss was meant to train, whatever else we know."""
+    leaves = leaves_of(cut for root in backward.roots for cut in root.cuts if not cut.doubtful)
+    return 0 if leaves & starved else leaves
+
+
+def _presumably_meant(analysis: Analysis, cut: Cut, entries: list[CutUse]) -> int:
+    """With no optimizer and no update to go by, whatever requires a gradient should get one."""
+    trace = analysis.trace
+    if trace.optimizers or trace.snippet or analysis.expected_to_train or cut.site.third_party:
+        return 0
+    if any(leaf.updated for leaf in trace.leaves) or cut.kind is CutKind.COPY or cut.doubtful:
+        return 0
+    unfed = list(trace.each(cut.leaves & ~analysis.has_gradient))
+    if any(entry.role is Role.TARGET or entry.carried for entry in entries):
+        return 0
+    if cut.kind is CutKind.NO_GRAD:  # a frozen teacher is a model of its own
+        trained = {leaf.model for leaf in trace.each(analysis.has_gradient)}
+        unfed = [leaf for leaf in unfed if leaf.model in trained and not leaf.in_eval]
+    return bits(leaf for leaf in unfed if not leaf.times_recreated)
+
+
+def _teachers(analysis: Analysis, cut: Cut, entries: list[CutUse]) -> int:
+    """Networks that are frozen on purpose, in an optimizer that was simply given everything."""
+    trace = analysis.trace
+    if cut.kind not in STATED or trace.failed_backward:
+        return 0
+    gives_targets = any(entry.role is Role.TARGET for entry in entries)
+    others_train = any(
+        leaf.is_parameter and not leaf.in_eval for leaf in trace.each(analysis.has_gradient)
+    )
+    teachers = bits(
+        leaf
+        for leaf in trace.each(cut.leaves)
+        if (leaf.loaded and gives_targets) or (leaf.in_eval and (gives_targets or others_train))
+    )
+    analysis.explained |= teachers & analysis.starved
+    return teachers
+
+
+def _is_stale_copy(analysis: Analysis, cut: Cut) -> bool:
+    """A model copied once and then trained is a matter of the optimizer, not of the graph."""
+    if rebound_leaves(analysis, cut):
+        return True
+    passes = analysis.trace.backwards
+    once = len(passes) > 0 and analysis.trace.backward_calls > 1 and cut.born < passes[0].serial
+    return cut.kind is CutKind.COPY and once and bool(analysis.stepped)
+
+
+def rebound_leaves(analysis: Analysis, cut: Cut) -> int:
+    """Optimized tensors whose variable this line gives to a new leaf: `z = z.detach()...`."""
+    statement = cut.leaves & analysis.starved and syntax.statement_of(
+        syntax.node_at(cut.site.instruction)
+    )
+    if cut.kind is CutKind.COPY or not isinstance(statement, ast.Assign):
+        return 0
+    new_leaves = (value for b in analysis.trace.backwards for value in b.values if value.leaf)
+    if not any(other.key == cut.key for value in new_leaves for other in value.cuts):
+        return 0
+    names = {syntax.called_name(target) for target in statement.targets} - {""}
+    leaves = analysis.trace.each(cut.leaves & analysis.starved)
+    return bits(leaf for leaf in leaves if leaf.name.rpartition(".")[2] in names)
+
+
+def _suspicion(cut: Cut, entries: list[CutUse]) -> tuple[object, ...]:
+    roles = {entry.role for entry in entries}
+    return (
+        not cut.doubtful or cut.kind is CutKind.COPY,
+        Role.TERM in roles,
+        not roles <= {Role.TARGET, Role.OTHER, Role.LOSS_WEIGHT},
+        not cut.site.third_party,
+        cut.kind is not CutKind.DISCRETE,  # masks and indices are everywhere
+        cut.kind not in (*STATED, CutKind.GRAD),
+        cut.born,
+        not any(entry.backward.used for entry in entries),  # a whole pass in vain
+    )

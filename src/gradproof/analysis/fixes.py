@@ -1,0 +1,186 @@
+"""Mechanical fixes, as edits of the user's source. Where one might not work, there is none."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+
+from gradproof.report import Edit
+from gradproof.source import syntax
+from gradproof.source.sites import Instruction
+from gradproof.trace import optable
+from gradproof.trace.records import Cut, CutKind
+
+_MATH = "exp expm1 log log1p log2 log10 sqrt sin cos tan tanh sinh cosh asin acos atan erf".split()
+_IN_TORCH = (CutKind.SAMPLE, CutKind.GRAD)  # cuts that a library frame makes for the user's call
+_CUTS_AGAIN = re.compile("[tT]ensor$|^Variable$|^Parameter$")
+_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+_ATOMS = ast.Name | ast.Attribute | ast.Call | ast.Subscript | ast.Constant
+
+
+class _Source:
+    def __init__(self, instruction: Instruction) -> None:
+        self.file = instruction.file
+        self.node = syntax.node_at(instruction)
+
+    def text(self, node: ast.expr) -> str:
+        return syntax.text_of(node, self.file)
+
+    def operand(self, node: ast.expr) -> str:
+        """The node's text, safe to put beside any operator."""
+        return self.text(node) if isinstance(node, _ATOMS) else f"({self.text(node)})"
+
+    def replace(self, node: ast.expr | ast.stmt, text: str | None) -> list[Edit]:
+        return [] if text is None else [Edit(syntax.locate(node, self.file), text)]
+
+    def imported(self, module: str) -> str | None:
+        """What this file calls `torch` or `torch.nn`."""
+        names = syntax.imports(self.node)
+        if module not in names and "torch" in names:
+            return module.replace("torch", names["torch"])
+        return names.get(module)
+
+
+def for_cut(cut: Cut) -> list[Edit]:
+    source = _Source(cut.site.instruction)
+    node = source.node
+    if not isinstance(node, ast.expr) or (cut.site.library and cut.kind not in _IN_TORCH):
+        return []
+    name = syntax.called_name(node)
+    if cut.kind is CutKind.ITEM and cut.op == optable.REBUILT:
+        calls = (n for n in syntax.ancestors(node) if isinstance(n, ast.Call))
+        outer = next((n for n in calls if syntax.called_name(n).lower().endswith("tensor")), None)
+        return _stack(source, outer, cut) if outer is not None else []
+    if cut.kind in (CutKind.DETACH, CutKind.DATA, CutKind.ITEM):
+        for whole in syntax.ancestors(node):  # all of `.detach().data`
+            if isinstance(whole, ast.expr) and _without_cut(whole) is _without_cut(node):
+                node = whole
+        bare = _without_cut(node)
+        takers = [syntax.called_name(n) for n in syntax.ancestors(node) if isinstance(n, ast.Call)]
+        # What takes a number, such as `math.sqrt`, may not take a tensor; some callees cut again.
+        still_cut = any(cut.kind is CutKind.ITEM or _CUTS_AGAIN.search(taker) for taker in takers)
+        if bare is node or still_cut or writes_through_data(cut):
+            return []
+        return source.replace(node, source.operand(bare))
+    if not isinstance(node, ast.Call):
+        return []
+    if cut.kind is CutKind.CONSTRUCTOR and name.lower().endswith("tensor"):
+        return _stack(source, node, cut)
+    if cut.kind is CutKind.MATH and name in _MATH and len(node.args) == 1:
+        torch = source.imported("torch")
+        return source.replace(node.func, torch and f"{torch}.{name}")
+    if cut.kind is CutKind.SAMPLE and name == "sample" and can_reparameterise(cut):
+        return source.replace(node.func, source.text(node.func).removesuffix("sample") + "rsample")
+    if cut.kind is CutKind.GRAD and name == "grad":
+        return _create_graph(source, node)
+    return []
+
+
+def writes_through_data(cut: Cut) -> bool:
+    """Is the cut part of a statement such as `x.data[i] = ...` or `x.data.add_(...)`?"""
+    match syntax.statement_of(syntax.node_at(cut.site.instruction)):
+        case ast.Assign([target]) | ast.AugAssign(target):
+            return _goes_through_data(target)
+        case ast.Expr(ast.Call(ast.Attribute(target, method))) if method.endswith("_"):
+            return _goes_through_data(target)
+    return False
+
+
+def _goes_through_data(target: ast.expr) -> bool:
+    while isinstance(target, ast.Subscript):
+        target = target.value
+    return isinstance(target, ast.Attribute) and target.attr == "data"
+
+
+def can_reparameterise(cut: Cut) -> bool:
+    files = [
+        instruction.file for instruction in cut.site.library if instruction.function == "sample"
+    ]
+    return all("def rsample" in "".join(linecache.getlines(file)) for file in files)
+
+
+def _without_cut(node: ast.expr) -> ast.expr:
+    match node:
+        case ast.Call(ast.Attribute(inner, "item" | "detach"), []) | ast.Attribute(inner, "data"):
+            return _without_cut(inner)
+        case ast.Call(ast.Name("float"), [inner]):
+            return _without_cut(inner)
+    return node
+
+
+def _stack(source: _Source, call: ast.Call, cut: Cut) -> list[Edit]:
+    torch = source.imported("torch")
+
+    def stacked(items: ast.expr) -> str | None:
+        if isinstance(items, ast.List | ast.Tuple):
+            parts = [stacked(item) for item in items.elts]
+            return None if None in parts else f"{torch}.stack([{', '.join(map(str, parts))}])"
+        if isinstance(items, ast.ListComp):
+            whole, element = source.text(items), source.text(items.elt)
+            return f"{torch}.stack({whole.replace(element, stacked(items.elt) or element, 1)})"
+        has_names = any(isinstance(node, ast.Name) for node in ast.walk(items))
+        return source.text(_without_cut(items)) if has_names else None  # a number can't be stacked
+
+    if torch is None or len(call.args) != 1 or any(k.arg == "dtype" for k in call.keywords):
+        return []
+    (argument,) = call.args
+    if isinstance(argument, ast.List | ast.Tuple | ast.ListComp):
+        alike = isinstance(argument, ast.ListComp) or all(
+            _without_cut(e) is not e for e in argument.elts
+        )
+        all_scalars = cut.op == optable.LIST or (alike and cut.op in (optable.REBUILT, "to_float"))
+        return source.replace(call, stacked(argument)) if all_scalars else []
+    if cut.op == optable.LIST:
+        return source.replace(call, f"{torch}.stack({source.text(argument)})")
+    if _without_cut(argument) is not argument:
+        return source.replace(call, source.operand(_without_cut(argument)))
+    return []
+
+
+def _create_graph(source: _Source, call: ast.Call) -> list[Edit]:
+    for keyword in call.keywords:
+        if keyword.arg == "create_graph":
+            return source.replace(keyword.value, "True")
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    last = max(arguments, key=lambda node: (node.end_lineno, node.end_col_offset))
+    return (
+        source.replace(last, f"{source.text(last)}, create_graph=True")
+        if len(call.args) < 5
+        else []
+    )
+
+
+def out_of_place(instruction: Instruction, of_view: bool) -> list[Edit]:
+    """`x += y` to `x = x + y`, and `inplace=True` to `False`."""
+    source = _Source(instruction)
+    match source.node:
+        case ast.AugAssign(ast.Name(name), operator, value) if type(operator) in _OPERATORS:
+            if of_view or not _is_read_again(name, source.node):
+                return []  # the write was the point
+            text = f"{name} = {name} {_OPERATORS[type(operator)]} {source.operand(value)}"
+            return source.replace(source.node, text)
+        case ast.Call(keywords=keywords):
+            flags = [keyword.value for keyword in keywords if keyword.arg == "inplace"]
+            return source.replace(flags[0], "False") if flags else []
+    return []
+
+
+def _is_read_again(name: str, statement: ast.stmt) -> bool:
+    return any(
+        isinstance(node, ast.Name)
+        and node.id == name
+        and (node.lineno, node.col_offset) > (statement.end_lineno, statement.end_col_offset)
+        for node in syntax.nodes_in(syntax.scope_of(statement))
+    )
+
+
+def module_container(instruction: Instruction, value: ast.expr, of_modules: bool) -> list[Edit]:
+    """A plain list or dict to the container that registers what it holds."""
+    source = _Source(instruction)
+    kinds = {ast.List: "List", ast.ListComp: "List", ast.Dict: "Dict", ast.DictComp: "Dict"}
+    nn = source.imported("torch.nn")
+    if nn is None or type(value) not in kinds:
+        return []
+    container = ("Module" if of_modules else "Parameter") + kinds[type(value)]
+    return source.replace(value, f"{nn}.{container}({source.text(value)})")

@@ -1,0 +1,207 @@
+"""A value leaves autograd and comes back into the loss.
+
+`.item()`, `float()`, `math.*`, `.tolist()`, `.data`, `.detach()`, NumPy and SciPy, tensor
+constructors, a new leaf, `no_grad`, copied weights, `sample()` and `autograd.grad` without
+`create_graph` all keep a value and drop its history. The loss still depends on the parameters
+behind that value, but they never hear of it.
+
+It is an error when a parameter that is meant to train gets no gradient in the whole run. It is a
+warning when every parameter gets some gradient, but a loss term sends none, or the value left by a
+road that correct programs don't take.
+
+Bad:
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 2)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    out = model(torch.randn(8, 4))
+    extras = torch.tensor([out.abs().mean(), out.var()])  # <- here
+    optimizer.zero_grad()
+    (out.square().mean() + extras.sum()).backward()
+    optimizer.step()
+```
+
+Fixed:
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 2)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    out = model(torch.randn(8, 4))
+    extras = torch.stack([out.abs().mean(), out.var()])
+    optimizer.zero_grad()
+    (out.square().mean() + extras.sum()).backward()
+    optimizer.step()
+```
+
+Deliberate, and at most a note: a target, a loss weight, an index or mask, another network's input,
+state carried to the next step, a straight-through estimator, and first-order meta-learning.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradproof.analysis import fixes
+from gradproof.analysis.evidence.analysis import Analysis, at, inside_library, parameters_that
+from gradproof.analysis.evidence.cut_uses import Role
+from gradproof.analysis.evidence.cut_verdicts import verdicts
+from gradproof.report import Finding, Related
+from gradproof.source import syntax
+from gradproof.source.sites import Site
+from gradproof.trace import optable
+from gradproof.trace.records import Cut, CutKind
+
+_TO_FREEZE = "if it is meant to stay as it is, call requires_grad_(False) on it"
+# What each road does, and the fix.
+_ROADS = {
+    CutKind.DETACH: ("drops the value's history", "remove .detach() here"),
+    CutKind.DATA: (
+        "gives the values without their history",
+        "use the tensor itself, without .data",
+    ),
+    CutKind.NO_GRAD: (
+        "nothing computed under this has a history",
+        "compute the value with gradients on; to freeze a network and still send gradient "
+        "through it, call requires_grad_(False) on it",
+    ),
+    CutKind.ITEM: (
+        "makes Python numbers, which have no history",
+        "keep the tensor, and join several with torch.stack; use .item() for logging only",
+    ),
+    CutKind.MATH: (
+        "turns the tensor into a Python float",
+        "use torch's own functions, such as torch.exp for math.exp",
+    ),
+    CutKind.NUMPY: (
+        "autograd can't follow the values into NumPy",
+        "write this step with torch operations, or wrap it in a torch.autograd.Function",
+    ),
+    CutKind.CONSTRUCTOR: (
+        "copies the values and leaves their history behind",
+        "build it from the tensors themselves: torch.stack for a list, .clone() or .to() for one",
+    ),
+    CutKind.REWRAP: (
+        "makes a new leaf, at which the gradient ends",
+        "use the computed tensor as it is; only what an optimizer updates should be a leaf",
+    ),
+    CutKind.COPY: (
+        "the copy gets the gradient, and the original does not",
+        "run the model on its own parameters, or on ones derived from them with "
+        "torch.func.functional_call",
+    ),
+    CutKind.SAMPLE: ("sample() has no gradient", "use rsample(), which is reparameterised"),
+    CutKind.GRAD: ("returns gradients that have no history", "pass create_graph=True"),
+    CutKind.FUNCTION: (
+        "none of its inputs requires a gradient, so its backward never runs",
+        "for a checkpoint, pass use_reentrant=False; for an autograd.Function, pass the "
+        "parameters to apply() as arguments",
+    ),
+    CutKind.OPERATION: ("has no derivative", "compute the value with differentiable operations"),
+}
+
+
+def find(analysis: Analysis) -> Iterator[Finding]:
+    for verdict in verdicts(analysis):
+        if verdict.cut.kind is not CutKind.DISCRETE:
+            label, fix = _describe(verdict.cut)
+            changes = fixes.for_cut(verdict.cut) if verdict.severity != "note" else []
+            if len(changes) == 1 and "stack(" in changes[0].replacement[:60]:
+                fix = f"use {changes[0].replacement}" if len(changes[0].replacement) < 70 else fix
+            if _is_before_the_loop(analysis, verdict.cut):
+                fix, changes = f"compute it anew on every step, and {fix}", []
+            if verdict.severity == "note":
+                fix = f"nothing, if that is meant; otherwise {fix}"
+            yield verdict.finding(analysis, "graph-cut", label, fix, changes)
+    yield from _taken_as_numbers(analysis)
+
+
+def _is_before_the_loop(analysis: Analysis, cut: Cut) -> bool:
+    trace = analysis.trace
+    latest = trace.cuts_reaching_loss.get(cut.key, cut)
+    return (
+        trace.backward_calls > 1
+        and bool(trace.backwards)
+        and latest.born < trace.backwards[0].serial
+    )
+
+
+def doubts(analysis: Analysis, findings: list[Finding]) -> list[tuple[Site, Finding]]:
+    """The cuts that a second run could settle, the most suspicious first.
+
+    They are the warnings and notes, and the values that left for Python during a forward pass and
+    were not seen to come back; for those the finding is new.
+    """
+    reported = {finding.location: finding for finding in findings if finding.severity != "error"}
+    judged = [(v, reported[v.location]) for v in verdicts(analysis) if v.location in reported]
+    judged.sort(key=lambda pair: not any(entry.role is Role.TERM for entry in pair[0].entries))
+    found = [(verdict.cut.site, finding) for verdict, finding in judged]
+    seen = {
+        site.instruction
+        for (site, _), cut in analysis.trace.cuts_reaching_loss.items()
+        if not cut.doubtful
+    }
+    seen |= {site.instruction for site, _ in found}
+    for site, cut in analysis.trace.escapes.items():
+        if site.instruction not in seen and cut.leaves & (
+            analysis.expected_to_train or analysis.has_gradient
+        ):
+            seen.add(site.instruction)
+            rule = "discrete-op" if cut.kind is CutKind.DISCRETE else "graph-cut"
+            label, fix = _ROADS.get(cut.kind, _ROADS[CutKind.OPERATION])
+            names = analysis.names(
+                cut.leaves & (analysis.expected_to_train or analysis.has_gradient)
+            )
+            found.append((site, Finding(rule, "note", "", fix, at(site), names, label=label)))
+    return found
+
+
+def _describe(cut: Cut) -> tuple[str, str]:
+    label, fix = _ROADS[cut.kind]
+    name = syntax.called_name(syntax.node_at(cut.site.instruction))
+    if cut.kind is CutKind.CONSTRUCTOR and name in ("linspace", "logspace", "arange", "full"):
+        fix = (
+            "build the constant first and apply the tensors to it: a + (b - a) * linspace(0, 1, n)"
+        )
+    if cut.site.within("/autograd/functional.py"):
+        label, fix = _ROADS[CutKind.GRAD]
+    if cut.kind is CutKind.SAMPLE and not fixes.can_reparameterise(cut):
+        fix = "this distribution has no rsample(): put the sample's log_prob in the loss, weighted"
+    if fixes.writes_through_data(cut):
+        fix = (
+            "compute a new tensor, with no .data on either side: gradproof.ops.apply_at replaces "
+            "rows, and torch.func.functional_call runs a layer on computed weights"
+        )
+    if cut.site.third_party and cut.kind is not CutKind.FUNCTION:
+        fix = f"call something that keeps the gradient, such as the model's forward; {_TO_FREEZE}"
+    return label, fix
+
+
+def _taken_as_numbers(analysis: Analysis) -> Iterator[Finding]:
+    """Some operations accept a tensor where they want a number, and never differentiate it."""
+    for backward in analysis.trace.backwards:
+        for value in backward.values:
+            direct = [s.leaves for s in value.inputs if s.scalar and s.leaves & analysis.starved]
+            leaves = sum(set(direct)) & analysis.starved & ~analysis.explained & ~backward.reached
+            if leaves and backward.accumulates and value.op != optable.FUNCTION:
+                if value.leaves & backward.reached and all(
+                    s & ~analysis.starved == 0 for s in direct
+                ):
+                    label = f"{value.op} takes this argument as a plain number"
+                    yield Finding(
+                        "graph-cut",
+                        "error",
+                        f"{parameters_that(leaves, 'get')} no gradient",
+                        "write the operation out, so that the tensor takes part in arithmetic",
+                        at(value.site),
+                        analysis.explain(
+                            leaves, Related(f"the gradient stops: {label}", at(value.site))
+                        ),
+                        inside_library(value.site),
+                        label,
+                    )

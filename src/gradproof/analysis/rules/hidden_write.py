@@ -1,0 +1,136 @@
+"""A write that autograd can't see makes a gradient wrong.
+
+Writing through `.data`, or through a NumPy array that shares a tensor's memory, skips autograd's
+safety check. If backward has saved the old numbers, it silently uses the new ones (an error). If
+the tensor is an activation that goes on to the loss, the gradient is that of a function which was
+never computed (a warning).
+
+Bad:
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 2)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    out = model(torch.randn(8, 4)).sigmoid()
+    loss = out.mean()
+    picture = out.data.mul_(255)  # <- here
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+```
+
+Fixed:
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 2)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    out = model(torch.randn(8, 4)).sigmoid()
+    loss = out.mean()
+    picture = out.detach() * 255
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+```
+
+Deliberate: writes to weights between steps (averaging, clipping, pruning) and writes that change
+nothing are not reported. Rounding an activation, masking with `-inf` and reassigning a buffer's
+`.data` are notes.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from gradproof.analysis.evidence.analysis import Analysis, also, at, inside_library
+from gradproof.report import Finding, Severity
+from gradproof.source import dataflow, syntax
+from gradproof.source.location import Location
+from gradproof.source.sites import Site
+from gradproof.trace import optable
+from gradproof.trace.records import Value, Write
+
+_ARRAY_WRITERS = ("fill", "sort", "put", "partition")
+_ARGUMENT_WRITERS = ("copyto", "shuffle", "putmask", "place", "fill_diagonal")
+
+
+def find(analysis: Analysis) -> Iterator[Finding]:
+    for found in analysis.trace.overwrites.values():
+        if found.write is not None and found.needed_by is not None and not found.error:
+            yield _finding(analysis, found.write, found.needed_by, saved=True)
+    seen = {found.site.instruction for found in analysis.trace.overwrites.values()}
+    for backward in analysis.trace.backwards:
+        for value in backward.values:
+            write = value.overwritten
+            if (
+                write
+                and write.site.instruction not in seen
+                and value.leaves & analysis.trained_by(backward)
+            ):
+                seen.add(write.site.instruction)
+                yield _finding(analysis, write, value.inputs[0], saved=False)
+
+
+def _finding(analysis: Analysis, write: Write, victim: Value, saved: bool) -> Finding:
+    where, related = at(write.site), inside_library(write.site)
+    label = "changes the numbers without telling autograd"
+    fix = (
+        "compute a new tensor instead (x = x * y, torch.where, gradproof.ops.apply_at), "
+        "or write to a .clone() if it is only for display"
+    )
+    if write.op == optable.NUMPY:
+        label, fix = (
+            "the array and the tensor share memory",
+            "give one of them a copy: array.copy()",
+        )
+        if (statement := _array_write(write.site)) is not None:
+            related += also("they begin to share it", write.site) if statement != where else []
+            where, label = statement, "writes to an array that shares a tensor's memory"
+    elif write.op == optable.STEP:
+        label = "changes the weights, and PyTorch can't tell for this optimizer"
+        fix = "run every backward that needs these weights before the step"
+    if saved:
+        message = "backward uses a value that has been overwritten"
+        related += also("the old value is needed for the gradient of the operation", victim.site)
+    else:
+        message = "an activation is changed behind autograd's back"
+        related += also("the gradient is still that of the value made", victim.site)
+    doubtful = write.benign or write.site.third_party
+    severity: Severity = "note" if doubtful else "error" if saved else "warning"
+    names = analysis.names(victim.leaves & (analysis.expected_to_train or analysis.has_gradient))
+    return Finding("hidden-write", severity, message, fix, where, names, related, label)
+
+
+def _array_write(shared_at: Site) -> Location | None:
+    """The statement that writes to the array which was shared at `shared_at`."""
+    for instruction in shared_at.stack:
+        node = syntax.node_at(instruction)
+        if not isinstance(node, ast.Call):
+            continue
+        names = {dataflow.holder(argument) for argument in node.args} - {""}
+        for statement in syntax.nodes_in(syntax.scope_of(node)):
+            target = _written(statement)
+            if target is not None and isinstance(statement, ast.stmt | ast.expr):
+                if dataflow.holder(target) in names or node in dataflow.inlets([target]):
+                    return at(syntax.locate(statement, instruction.file))
+    return None
+
+
+def _written(node: ast.AST) -> ast.expr | None:
+    match node:
+        case ast.Assign([ast.Subscript(target)]) | ast.AugAssign(ast.Subscript(target)):
+            return target
+        case ast.AugAssign(target):
+            return target
+        case ast.Call(ast.Attribute(target, name)) if name in _ARRAY_WRITERS:
+            return target
+        case ast.Call(_, [target, *_]) if syntax.called_name(node) in _ARGUMENT_WRITERS:
+            return target
+        case ast.Call(keywords=keywords):
+            return next((keyword.value for keyword in keywords if keyword.arg == "out"), None)
+    return None

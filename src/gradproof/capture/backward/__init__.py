@@ -1,0 +1,1 @@
+"""Records one run of the autograd engine."""

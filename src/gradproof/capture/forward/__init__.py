@@ -1,0 +1,1 @@
+"""Records one tensor operation."""

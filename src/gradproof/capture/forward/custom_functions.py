@@ -1,0 +1,57 @@
+"""Records a custom `autograd.Function` as one operation, whatever it does inside."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from gradproof._torch.operations import Op, tensors_in
+from gradproof.capture.forward.cuts import carried_by
+from gradproof.capture.forward.recorder import Call, Recorder
+from gradproof.trace import optable
+from gradproof.trace.records import CutKind, leaves_of, merge_cuts
+
+APPLY = Op(optable.FUNCTION)
+_IDENTITY = Op("clone")
+
+
+def applied(recorder: Recorder, call: Call, function: type, result: Any) -> None:
+    outputs = tensors_in([result])
+    entries = recorder.registry.entries
+    inside = [entries[id(output)].value for output in outputs if id(output) in entries]
+    inner_cuts = carried_by(value for value in inside if not value.in_graph)
+    runs_callable = any(callable(argument) for argument in call.args)
+    if function.__module__.startswith("torch.") and not runs_callable:
+        if len(outputs) == len(call.tensors):  # PyTorch's own way to hang hooks on tensors
+            call.op = _IDENTITY
+            recorder.pass_through(call, outputs)
+            return
+    known = {cut.key for cut in carried_by(call.inputs)}
+    fresh = tuple(cut for cut in inner_cuts if cut.key not in known)
+    live = [output for output in outputs if output.requires_grad]
+    if live:
+        value = recorder.produce(call, live, call.inputs)
+        if runs_callable:  # a checkpoint, which reaches its parameters in its own backward
+            value.leaves |= leaves_of(cut for cut in fresh if cut.kind is CutKind.NO_GRAD)
+            note = "gradients inside reentrant checkpoints: only their parameters were checked"
+            recorder.trace.unobserved[note] = None
+        closed_over = ~leaves_of(call.inputs)
+        unexplained = tuple(
+            cut._replace(doubtful=True, leaves=cut.leaves if runs_callable else leaves)
+            for cut in fresh
+            if (leaves := cut.leaves & closed_over) or runs_callable
+            if not (runs_callable and cut.kind is CutKind.NO_GRAD)
+        )
+        if unexplained:
+            value.cuts = merge_cuts(value.cuts, unexplained)
+    elif fresh and torch.is_grad_enabled():
+        site = recorder.sites.deep(call.frame)
+        moved = tuple(
+            cut._replace(site=site, kind=CutKind.FUNCTION, op=function.__name__)
+            if cut.kind is CutKind.NO_GRAD
+            else cut
+            for cut in inner_cuts
+        )
+        for value in inside:
+            value.cuts = merge_cuts(moved[:1], moved)

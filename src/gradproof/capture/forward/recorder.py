@@ -1,0 +1,366 @@
+"""Turns each tensor operation of the forward pass into `Value`s."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from gradproof._torch import private, stats
+from gradproof._torch.graph import grad_fn
+from gradproof._torch.operations import REFINED, Op, is_stackable, refine, tensors_in
+from gradproof.capture.forward import broadcasts
+from gradproof.capture.forward.cuts import Cuts
+from gradproof.capture.forward.python_values import Escapes, kind_of_escape, python_operands
+from gradproof.capture.state.gradients import GradientLog
+from gradproof.capture.state.parameter_names import Names
+from gradproof.capture.state.tensors import Registry, TensorRef, TraceTooLarge, link
+from gradproof.capture.state.write_log import WriteLog
+from gradproof.source.frames import Sites
+from gradproof.source.sites import Site
+from gradproof.trace import optable
+from gradproof.trace.records import Cut, CutKind, Trace, Value, Write, merge_cuts
+
+DEEPEST_GRAPH = 500_000  # operations in one chain
+_MOST_LAST_VALUES = 20_000
+_OUT_OF_SIGHT = (
+    "part of the graph, built in TorchScript, in C++ or before the watch: "
+    "only its parameters were checked"
+)
+_NO_OUT = {"out": None}
+_NOT_A_USE = optable.RESHAPES | optable.TEMPLATES
+_ROUTERS = frozenset({"nonzero", "where", "argwhere", "unique", "bincount"})
+
+
+class Call:
+    """One call of a tensor operation, as it stood before it ran."""
+
+    __slots__ = ("args", "checksums", "frame", "inputs", "kwargs", "op", "site", "tensors")
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    frame: FrameType
+    site: Site
+    tensors: list[torch.Tensor]
+    inputs: list[Value]  # one per tensor, then one for all Python operands that carry cuts
+    checksums: dict[int, int | None]
+
+
+class Recorder:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.sites = Sites()
+        self.registry = Registry(trace)
+        self.names = Names(self.registry, self.sites)
+        self.writes = WriteLog(trace)
+        self.gradients = GradientLog(trace, self.registry, self.names, self.writes)
+        self.escapes = Escapes(trace, self.sites)
+        self.cuts = Cuts(trace, self.sites)
+
+    def record(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType, result: Any
+    ) -> None:
+        """An operation that changes none of its arguments has returned."""
+        if result is (args[0] if args else None):  # such as a cast to its own type
+            return
+        call = self.begin(op, args, kwargs, frame)
+        if op.escape is None:
+            self.finish(call, result)
+        else:
+            self.escape(call, result)
+
+    def begin(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
+    ) -> Call:
+        call = Call()
+        call.op, call.args, call.kwargs, call.frame = op, args, kwargs, frame
+        call.site = site = self.sites.at(frame)
+        call.tensors = tensors_in(args[op.reads])
+        if kwargs:
+            call.tensors += tensors_in((kwargs | _NO_OUT if "out" in kwargs else kwargs).values())
+        call.inputs = inputs = []
+        for tensor in call.tensors:
+            inputs.append(self.value_of(tensor, site, frame))
+        if self.escapes.latest:
+            self._add_python_operands(call)
+        return call
+
+    def value_of(self, tensor: torch.Tensor, site: Site, frame: FrameType) -> Value:
+        entry = self.registry.entries.get(id(tensor))
+        if entry is None:
+            return self._adopt(tensor, site, frame)
+        if entry.requires_grad != tensor.requires_grad:
+            return self._adopt_again(tensor, site, entry.value)
+        storage = private.storage_id(tensor)
+        if storage in self.writes.shared and entry.value.in_graph:
+            self.writes.snapshot(tensor)
+        history = self.writes.by_storage.get(storage)
+        if history and history[-1].serial > entry.seen:
+            if history[-1].op == optable.STEP:  # the common case, and it changes no history
+                entry.seen = history[-1].serial
+            else:
+                self._catch_up(tensor, entry, history)
+        return entry.value
+
+    def _adopt(self, tensor: torch.Tensor, site: Site, frame: FrameType) -> Value:
+        if isinstance(tensor, torch.nn.Parameter):
+            return self.registry.adopt(tensor, site)
+        cuts = self.escapes.take_unseen() if grad_fn(tensor) is None else ()
+        value = self.registry.adopt(tensor, site, cuts)
+        if value.op == optable.UNSEEN and not self.trace.compiled:
+            if all(note in private.MISSING for note in self.trace.unobserved):  # none says why yet
+                self.trace.unobserved[_OUT_OF_SIGHT] = None
+        if not value.in_graph and tensor.is_cpu and private.storage_id(tensor):
+            if type(tensor) is torch.Tensor and not tensor.untyped_storage().resizable():
+                self.writes.shared.setdefault(private.storage_id(tensor), site)
+        return value
+
+    def _adopt_again(self, tensor: torch.Tensor, site: Site, old: Value) -> Value:
+        """The tensor has gained or lost its history, out of our sight."""
+        node = grad_fn(tensor)
+        function = private.custom_function(node)
+        if function is None or private.is_compiled(node):
+            return self.registry.adopt(tensor, site, old.cuts)
+        note = f"the backward of {function.__name__}: its alias of `apply` is older than the watch"
+        self.trace.unobserved[note] = None
+        return self.registry.adopt(tensor, site)  # what its forward cut, its backward makes up for
+
+    def _catch_up(self, tensor: torch.Tensor, entry: TensorRef, history: Iterable[Write]) -> None:
+        """Account for writes to the tensor's memory that went through another tensor."""
+        old, seen, entry.seen = entry.value, entry.seen, self.trace.clock
+        writes = [
+            w for w in history if w.serial > seen and w.only is None and (w.cuts or not old.leaf)
+        ]
+        if not writes:
+            return
+        if any(write.tracked for write in writes) and tensor.requires_grad:
+            self.registry.adopt(tensor, writes[-1].site, old.cuts)
+        else:
+            for write in writes:
+                self.overwrite(tensor, entry.value, write)
+
+    def overwrite(self, tensor: torch.Tensor, old: Value, write: Write) -> None:
+        """Record that the tensor's numbers changed without autograd taking part."""
+        if old.leaf is not None:
+            # Weights copied from another model: the copy learns, and the original does not.
+            copied = tuple(
+                cut._replace(site=write.site, kind=CutKind.COPY, doubtful=True)
+                for cut in write.cuts
+                if cut.leaves & ~old.leaf.bit
+            )
+            if copied:
+                self.registry.bind_leaf(tensor, old.site, merge_cuts(copied[:1], copied))
+        elif old.in_graph or write.cuts:
+            value = Value(self.trace.tick(), optable.OVERWRITTEN, write.site, old.scalar)
+            value.cuts = merge_cuts(old.cuts, write.cuts) if write.cuts else old.cuts
+            value.via_data = old.via_data
+            if old.in_graph:
+                link(value, (old,))
+                value.overwritten = write
+            self.registry.bind(tensor, value)
+
+    def _add_python_operands(self, call: Call) -> None:
+        arguments: list[tuple[int | str, object]] = [*enumerate(call.args), *call.kwargs.items()]
+        operands = python_operands(arguments, call.op.takes_integers)
+        if not operands:
+            return
+        cuts = self.escapes.returning(call.frame, operands, len(call.args), call.op.constructs)
+        if not cuts and call.op.constructs and not call.tensors:
+            if any(not isinstance(operand, int) for operand in operands.values()):
+                cuts = self.escapes.guesses()
+        if cuts:
+            value = Value(self.trace.tick(), optable.PYTHON, call.site, scalar=True)
+            value.cuts = cuts
+            call.inputs.append(value)
+
+    def finish(self, call: Call, result: Any) -> Value | None:
+        """Record the results of a call that returned, and give the first."""
+        if isinstance(result, torch.Tensor):
+            if id(result) in map(id, call.tensors):  # such as a cast to its own type
+                return None
+            return self.produce(call, [result], call.inputs)
+        outputs = tensors_in(result) if isinstance(result, list | tuple) else []
+        if call.op.name in optable.PAIRWISE and len(outputs) == len(call.tensors):
+            self.pass_through(call, outputs)
+            return None
+        given = {id(tensor) for tensor in call.tensors}
+        kinds: dict[tuple[bool, bool], list[torch.Tensor]] = {}
+        for output in outputs:
+            if id(output) not in given:
+                kinds.setdefault((output.requires_grad, _is_discrete(output)), []).append(output)
+        values = [self.produce(call, alike, call.inputs) for alike in kinds.values()]
+        return values[0] if values else None
+
+    def pass_through(self, call: Call, outputs: list[torch.Tensor]) -> None:
+        for output, tensor, source in zip(outputs, call.tensors, call.inputs, strict=False):
+            if output is not tensor:
+                self.produce(call, [output], [source])
+
+    def produce(self, call: Call, outputs: list[torch.Tensor], inputs: list[Value]) -> Value:
+        """One value for outputs of the same kind, all computed from `inputs`."""
+        op, first, registry = call.op, outputs[0], self.registry
+        requires_grad = first.requires_grad
+        node = grad_fn(first) if requires_grad else None
+        if requires_grad and node is None and private.base_of(first) is None:
+            cuts = self.cuts.after(op.name, inputs, call.frame, False) if inputs else ()
+            return registry.bind_leaf(first, self.sites.deep(call.frame), cuts, made_here=True)
+        name = refine(op.name, call.args, call.kwargs) if op.name in REFINED else op.name
+        value = Value(self.trace.tick(), name, call.site, first.numel() == 1)
+        if requires_grad and torch.is_grad_enabled():
+            self._make_live(value, call, first, inputs)
+        else:
+            self._make_constant(value, call, first, inputs)
+        if op.follows_shapes:
+            broadcasts.follow(value, call.tensors, inputs, call.args, call.kwargs)
+        for output in outputs:
+            registry.bind(output, value)
+            if (
+                value.in_graph
+                and (node := node if output is first else grad_fn(output)) is not None
+            ):
+                registry.mark(node, value)
+        return value
+
+    def _make_live(
+        self, value: Value, call: Call, output: torch.Tensor, inputs: list[Value]
+    ) -> None:
+        trace = self.trace
+        link(value, tuple(inputs))
+        if value.depth > DEEPEST_GRAPH:
+            raise TraceTooLarge(f"a graph is more than {DEEPEST_GRAPH:,} operations deep")
+        for index, source in enumerate(call.inputs):
+            if source.leaf is not None and source.leaf.first_use is None:
+                self._first_use(source, call)
+            if not source.in_graph and index < len(call.tensors):
+                self._constant_enters(source, call.tensors[index])
+            if source.not_finite:
+                value.has_non_finite_input = True
+        if value.has_non_finite_input or not call.op.keeps_finite:
+            _measure(value, output)
+            if (
+                value.not_finite
+                and not value.has_non_finite_input
+                and call.tensors[0] is not output
+            ):
+                value.operands = stats.where_not_finite(call.tensors[0], output)
+        if value.op in optable.NORMALISERS:
+            value.constant_by_shape = broadcasts.normalises_one_element(
+                value.op, output, call.args, call.kwargs
+            )
+            trace.has_flat |= value.constant_by_shape
+        if len(trace.last_values) > _MOST_LAST_VALUES:
+            trace.last_values.clear()
+        trace.last_values[value.leaves] = (value.serial, call.site)
+        trace.last_forward = value.serial
+        self.cuts.region = None
+
+    def _constant_enters(self, source: Value, tensor: torch.Tensor) -> None:
+        if source.extremes is None:
+            _measure(source, tensor)
+        if private.storage_id(tensor) in self.writes.shared:
+            self.writes.snapshot(tensor)
+
+    def _first_use(self, source: Value, call: Call) -> None:
+        leaf = source.leaf
+        assert leaf is not None
+        leaf.first_use, leaf.first_used_at = call.site, self.trace.clock
+        leaf.is_input = call.op.is_layer and source is call.inputs[0]
+        if self.names.need(leaf):
+            self.gradients.meet(self.names.search(call.frame, [leaf]), call.site)
+
+    def _make_constant(
+        self, value: Value, call: Call, output: torch.Tensor, inputs: list[Value]
+    ) -> None:
+        spoiled_by = None
+        tainted = False
+        for source in inputs:
+            tainted = tainted or source.in_graph or bool(source.cuts)
+            spoiled_by = spoiled_by or source.non_finite_origin
+            if source.leaf is not None and source.leaf.first_use is None and _uses(call):
+                self._first_use(source, call)
+            if source.from_gradient:
+                value.from_gradient = True
+        if value.op == "data":
+            value.via_data = True
+        elif inputs and inputs[0].via_data and call.tensors:
+            value.via_data = private.storage_id(output) == private.storage_id(call.tensors[0])
+        if tainted:
+            value.cuts = self.cuts.after(value.op, inputs, call.frame, _is_discrete(output))
+            if call.op.constructs and value.cuts and is_stackable(call.tensors, output):
+                value.cuts = (*value.cuts[:-1], value.cuts[-1]._replace(op=optable.LIST))
+            if value.op in _ROUTERS and _is_discrete(output):
+                self.trace.has_data_dependent_branch = True
+            if value.from_gradient and value.op in optable.UPDATES:
+                self.gradients.update_by_hand(inputs, call.site, call.op.in_place)
+        if not call.op.keeps_finite and stats.reads_are_free(output):
+            _measure(value, output)
+            spoiled_by = (spoiled_by or _without_links(value)) if value.not_finite else None
+        if spoiled_by is not None:
+            value.non_finite_origin = spoiled_by
+        if call.op.constructs and type(call.args[0] if call.args else None).__module__ == "numpy":
+            self.writes.share(output, call.site)
+
+    def escape(self, call: Call, result: Any) -> None:
+        """The tensor's values went to Python."""
+        kind, trace = call.op.escape, self.trace
+        if kind is CutKind.NUMPY and call.tensors and trace.last_forward > trace.last_backward:
+            self.writes.share(call.tensors[0], self.sites.deep(call.frame))
+            self.writes.snapshot(call.tensors[0])
+        if kind is None or not call.inputs or not (call.inputs[0].leaves or call.inputs[0].cuts):
+            return
+        trace.has_data_dependent_branch |= kind is CutKind.DISCRETE and trace.last_forward > 0
+        if call.op.name == "to_bool":  # it steers the program and flows nowhere
+            return
+        site = self.sites.deep(call.frame)
+        if site.third_party and call.op.name != "array":
+            return
+        name = call.op.name if call.tensors[0].dim() == 0 else f"{call.op.name} of an array"
+        cuts = self.cuts.leave(kind_of_escape(kind, site), name, call.inputs[:1], call.frame)
+        self.escapes.left(site, cuts, result)
+
+    def rewrap(self, source: Any, result: torch.Tensor, frame: FrameType) -> None:
+        """`nn.Parameter(source)` or `Variable(source)`: the same memory, with no history."""
+        site = self.sites.deep(frame)
+        cuts: tuple[Cut, ...] = ()
+        old = self.value_of(source, site, frame) if isinstance(source, torch.Tensor) else None
+        if old is not None:
+            cuts = self.cuts.leave(CutKind.REWRAP, "rewrap", [old], frame)
+        if result.requires_grad or isinstance(result, torch.nn.Parameter):
+            self.registry.forget(result)
+            value = self.registry.bind_leaf(result, site, cuts, made_here=True)
+            assert value.leaf is not None
+            value.leaf.loaded = old is not None and bool(old.op == optable.DATA or cuts)
+        else:
+            value = Value(self.trace.tick(), "rewrap", site, result.numel() == 1)
+            value.cuts = cuts
+            self.registry.bind(result, value)
+        value.from_gradient = old is not None and old.from_gradient
+
+    def refused_to_optimize(self, tensors: list[torch.Tensor], frame: FrameType) -> None:
+        for tensor in tensors:
+            if not tensor.is_leaf:
+                value = self.value_of(tensor, self.sites.at(frame), frame)
+                self.trace.non_leaves[value.site] = value
+
+
+def _uses(call: Call) -> bool:
+    """Is this a computation with a leaf, as opposed to setting it up, copying or saving it?"""
+    return not call.op.in_place and call.op.name not in _NOT_A_USE
+
+
+def _measure(value: Value, tensor: torch.Tensor) -> None:
+    value.extremes = (not private.is_being_traced() and stats.extremes(tensor)) or ()
+    if value.extremes and stats.reads_are_free(tensor) and not stats.is_finite(value.extremes):
+        value.not_finite = True
+
+
+def _is_discrete(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _without_links(value: Value) -> Value:
+    origin = Value(value.serial, value.op, value.site, value.scalar)
+    origin.extremes = value.extremes
+    return origin

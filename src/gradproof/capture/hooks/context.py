@@ -1,0 +1,72 @@
+"""What every hook is given: the recorder, and the means to step aside or to fail safely."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from torch.overrides import TorchFunctionMode
+
+from gradproof._torch import private
+from gradproof.capture.backward.passes import BackwardHistory
+from gradproof.capture.forward.recorder import Recorder
+from gradproof.trace.records import Trace
+
+Result = TypeVar("Result")
+
+
+class Hook(Protocol):
+    """A change to PyTorch that can be made and taken back any number of times."""
+
+    def apply(self) -> None: ...
+
+    def undo(self) -> None: ...
+
+
+class Context:
+    """Shared by the hooks of one session, which hands it the `mode` and the `patches`."""
+
+    def __init__(
+        self, trace: Trace, progressed: Callable[[], None], abort: Callable[[Exception], None]
+    ) -> None:
+        self.trace = trace
+        self.recorder = Recorder(trace)
+        self.backwards = BackwardHistory(self.recorder)
+        self.progressed = progressed  # to call when a step or a backward pass has ended
+        self.abort = abort  # to call when our own code has failed
+        self.active = False
+        self.threads: set[int] = set()  # those whose operations are seen
+        self.mode = TorchFunctionMode()
+        self.patches: list[Hook] = []
+
+    def patch(self) -> None:
+        for patch in self.patches if self.active else ():
+            patch.apply()
+
+    def unpatch(self) -> None:
+        for patch in reversed(self.patches):
+            patch.undo()
+
+    def pause(self) -> bool:
+        """Stop seeing this thread's operations. Pass the result to `resume`."""
+        return private.remove_mode(self.mode)
+
+    def resume(self, had_mode: bool) -> None:
+        if had_mode and self.active and not private.has_mode(self.mode):
+            private.add_mode(self.mode)
+            self.threads.add(threading.get_ident())
+
+    def is_recording(self) -> bool:
+        return self.active and private.has_mode(self.mode) and not private.in_transform()
+
+    def safely(self, action: Callable[..., Result], *args: object) -> Result | None:
+        """Run our own code out of every mode's sight. If it fails we stop, and training goes on."""
+        if not self.active:
+            return None
+        try:
+            with private.unwatched():
+                return action(*args)
+        except Exception as error:
+            self.abort(error)
+            return None

@@ -1,0 +1,124 @@
+"""The torch function mode through which every tensor operation passes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from gradproof._torch import private
+from gradproof._torch.operations import Op, describe
+from gradproof.capture.forward import fast_path, inplace
+from gradproof.capture.forward.recorder import Call, Recorder
+from gradproof.capture.hooks.context import Context
+
+__tracebackhide__ = True  # pytest leaves these frames out
+_NO_KEYWORDS: dict[str, Any] = {}
+_OPS: dict[Any, Op] = {}
+_MOST_OPS = 20_000
+_MUTATIONS = {"set_data": inplace.set_data, "set_requires_grad": inplace.set_requires_grad}
+
+
+class Mode(TorchFunctionMode):
+    """Calls each operation exactly as it was asked for, and tells the recorder."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or _NO_KEYWORDS
+        if is_compiling() or private.jit_trace():
+            return func(*args, **kwargs)
+        op = _OPS.get(func) or _describe(func)
+        context = self._context
+        if not context.active:
+            self.retire()
+            return func(*args, **kwargs)
+        recorder = context.recorder
+        if op.metadata_only:
+            if op.name == "set_grad_enabled":
+                recorder.cuts.switched(args[0], sys._getframe(1))
+            return func(*args, **kwargs)
+        if private.transform_level() is not None:
+            recorder.trace.unobserved["code inside torch.func transforms"] = None
+            return func(*args, **kwargs)
+
+        frame = sys._getframe(1)
+        invoke = recorder.sites.trampolines.get((id(frame.f_code), frame.f_lasti))
+        if invoke is None:  # a new line, or PyTorch's own dispatch code
+            frame = recorder.sites.caller(frame, func)
+            invoke = recorder.sites.trampoline(frame)
+        if op.name in ("get_grad", "set_grad"):
+            result = invoke(func, args, kwargs)
+            if op.name == "get_grad":
+                context.safely(inplace.got_grad, recorder, args[0], result, frame)
+            else:
+                context.safely(inplace.set_grad, recorder, args[0], frame)
+            return result
+        # What a write replaces has to be looked at first; for the rest, one visit is cheaper.
+        mutates = op.mutates or bool(kwargs and _writes_by_keyword(kwargs))
+        call = context.safely(_before_write, recorder, op, args, kwargs, frame) if mutates else None
+        try:
+            result = invoke(func, args, kwargs)
+        except RuntimeError as error:
+            context.safely(_failed, recorder, op, args, kwargs, frame, error)
+            raise
+        if mutates:
+            if call is not None:
+                context.safely(_MUTATIONS.get(op.name, inplace.wrote), recorder, call)
+            return result
+        try:  # with no subclass and no other mode, there is nobody to hide from
+            is_plain = not types and type(result) is torch.Tensor and not private.mode_count()
+            if is_plain and fast_path.record(recorder, op, args, kwargs, frame, result):
+                return result
+        except Exception as error:
+            context.abort(error)
+        context.safely(recorder.record, op, args, kwargs, frame, result)
+        return result
+
+    def retire(self) -> None:
+        """Leave this thread's stack. In the middle of a call that has to wait until it returns."""
+
+        def try_again(*_: Any) -> None:
+            if private.remove_mode(self):
+                sys.setprofile(None)
+
+        if not private.remove_mode(self) and sys.getprofile() is None and self._is_running():
+            sys.setprofile(try_again)
+
+    def _is_running(self) -> bool:
+        frame: Any = sys._getframe()
+        while frame is not None and frame.f_code is not Mode.__torch_function__.__code__:
+            frame = frame.f_back
+        return frame is not None
+
+
+def _describe(function: Any) -> Op:
+    if len(_OPS) > _MOST_OPS:
+        _OPS.clear()
+    op = _OPS[function] = describe(function)
+    return op
+
+
+def _writes_by_keyword(kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+
+
+def _before_write(recorder: Recorder, *call_parts: Any) -> Call:
+    call = recorder.begin(*call_parts)
+    inplace.before_write(recorder, call)
+    return call
+
+
+def _failed(recorder: Recorder, op: Op, args: Any, kwargs: Any, frame: Any, error: Any) -> None:
+    inplace.refused(recorder, recorder.begin(op, args, kwargs, frame), error)

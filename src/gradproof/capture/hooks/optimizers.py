@@ -1,0 +1,108 @@
+"""Hooks around optimizer steps. A step runs unwatched, apart from its closure."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradproof._torch import private
+from gradproof.capture.hooks.context import Context
+from gradproof.source.frames import frames
+from gradproof.trace.records import Step
+
+
+@dataclass
+class _Running:
+    frame: FrameType  # of PyTorch's wrapper around `step`; gone from the stack if that raised
+    step: Step
+    versions: list[int]
+    had_mode: bool
+    applied: bool = False
+
+
+class StepHooks(threading.local):
+    """Thread-local, because each thread has its own step in progress."""
+
+    def __init__(self, context: Context, handles: list[Any]) -> None:
+        self._context = context
+        self._handles = handles
+        self._running: _Running | None = None
+
+    def apply(self) -> None:
+        if not self._handles:
+            self._handles.append(register_optimizer_step_pre_hook(self._before))
+            self._handles.append(register_optimizer_step_post_hook(self._after))
+
+    def undo(self) -> None:
+        while self._handles:
+            private.remove_step_hook(self._handles.pop())
+
+    def recover(self) -> None:
+        """Carry on watching if a step raised, and so never reached its second hook."""
+        running = self._running
+        if running is not None and running.frame not in frames(sys._getframe()):
+            self._running = None
+            self._context.resume(running.had_mode)
+
+    def _before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        context = self._context
+        if torch.compiler.is_compiling() or not context.active:
+            return None
+        self.recover()
+        if self._running is not None:  # a wrapper or a subclass, calling the step inside it
+            return None
+        gradients, frame = context.recorder.gradients, sys._getframe(1)
+        site = context.recorder.sites.deep(frame)
+        step = context.safely(gradients.step, optimizer, site, frame)
+        versions = context.safely(gradients.versions, optimizer)
+        if step is None or versions is None:
+            return None
+        self._running = running = _Running(frame, step, versions, context.pause())
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._watched(optimizer, running, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._watched(optimizer, running, args[1]), *args[2:]), kwargs
+        self._read_gradients(optimizer, running)
+        return None
+
+    def _watched(
+        self, optimizer: torch.optim.Optimizer, running: _Running, closure: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        def watched_closure(*args: Any, **kwargs: Any) -> Any:
+            self._running = None
+            self._context.resume(running.had_mode)
+            result = closure(*args, **kwargs)
+            self._running, running.had_mode = running, self._context.pause()
+            self._read_gradients(optimizer, running)
+            return result
+
+        return watched_closure
+
+    def _read_gradients(self, optimizer: torch.optim.Optimizer, running: _Running) -> None:
+        gradients = self._context.recorder.gradients
+        self._context.safely(gradients.apply, optimizer, running.step, not running.applied)
+        running.applied = True
+
+    def _after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        running, context = self._running, self._context
+        if running is None or running.frame is not sys._getframe(1):
+            return
+        self._running = None
+        if not running.applied:
+            self._read_gradients(optimizer, running)
+        gradients = context.recorder.gradients
+        context.safely(gradients.stepped, optimizer, running.step.site, running.versions)
+        context.resume(running.had_mode)
+        context.progressed()

@@ -1,0 +1,252 @@
+"""Wrappers for the few entry points that a torch function mode is not told about."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from gradproof._torch import private
+from gradproof._torch.operations import Op
+from gradproof._torch.patches import Patch
+from gradproof.capture.backward.passes import BackwardPass
+from gradproof.capture.forward import custom_functions
+from gradproof.capture.hooks.context import Context
+from gradproof.capture.hooks.derivatives import Derivatives
+from gradproof.capture.hooks.mode import Mode
+from gradproof.capture.hooks.optimizers import StepHooks
+from gradproof.source.frames import frames
+
+__tracebackhide__ = True  # pytest leaves these frames out
+Function = Callable[..., Any]
+_FROM_NUMPY = Op("from_numpy")
+_PACKED = "writes to saved values, once checkpoints or saved-tensor hooks are used (old PyTorch)"
+_OLD_THREAD = "a thread that is older than the watch: only its parameters were checked"
+
+
+def patches(context: Context, steps: StepHooks, derivatives: Derivatives) -> list[Patch]:
+    variable_type = type(torch.autograd.Variable)
+    table: list[tuple[Any, Callable[[Context, Any], Any]]] = [
+        (private.ENGINE, functools.partial(_engine, steps)),
+        (private.FUNCTION_APPLY, functools.partial(_function_apply, derivatives)),
+        (private.SAVED_TENSOR_HOOKS, _enter_hooks),
+        ((torch, "from_numpy"), _from_numpy),
+        ((torch.nn.Parameter, "__new__"), _new_parameter),
+        ((variable_type, "__call__"), _new_variable),
+        ((torch.optim.Optimizer, "add_param_group"), _add_param_group),
+        ((torch.optim.Optimizer, "zero_grad"), _zero_grad),
+        ((torch.overrides, "has_torch_function"), _has_torch_function),
+        ((torch.utils, "swap_tensors"), _swap_tensors),
+        ((threading.Thread, "_bootstrap_inner"), _start_thread),
+    ]
+    return [Patch(at[0], at[1], functools.partial(wrap, context)) for at, wrap in table if at]
+
+
+def _engine(steps: StepHooks, context: Context, run: Function) -> Function:
+    def run_engine(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not context.active:
+            return run(outputs, *args, **kwargs)
+        backwards = context.backwards
+        if private.in_backward():
+            if backwards.running is not None and kwargs.get("accumulate_grad"):
+                context.safely(backwards.running.include, outputs)
+            return run(outputs, *args, **kwargs)
+        if any(f.f_code.co_filename.endswith("gradcheck.py") for f in frames(sys._getframe())):
+            return run(outputs, *args, **kwargs)  # a test of PyTorch's, and no part of training
+        if private.in_transform():
+            results = run(outputs, *args, **kwargs)
+            context.trace.backward_calls += 1
+            context.progressed()
+            return results
+
+        steps.recover()
+        if threading.get_ident() not in context.threads:
+            context.trace.unobserved[_OLD_THREAD] = None
+        _, keeps_graph, creates_graph, targets = args[:4]
+        accumulates = bool(kwargs.get("accumulate_grad"))
+        frame = sys._getframe(1)
+        running = context.safely(
+            BackwardPass, backwards, outputs, targets or (), accumulates, frame
+        )
+        had_mode = context.pause()
+        try:
+            results = run(outputs, *args, **kwargs)
+        except RuntimeError as error:
+            if running is not None:
+                context.safely(running.fail, error)
+            raise
+        else:
+            if running is not None:
+                context.safely(running.finish, results, keeps_graph, creates_graph)
+        finally:
+            if running is not None:
+                running.abandon()
+            context.resume(had_mode)
+        context.progressed()
+        return results
+
+    return run_engine
+
+
+def _function_apply(derivatives: Derivatives, context: Context, outer: Any) -> Any:
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # it has met an alias of this stand-in, and knows the real one
+            return cls.apply(*args, **kwargs)
+        original = private.function_apply(outer, cls)
+        if not context.is_recording():
+            return original(*args, **kwargs)
+        recorder = context.recorder
+        frame = recorder.sites.caller(sys._getframe(1), torch.autograd.Function.apply)
+        call = context.safely(recorder.begin, custom_functions.APPLY, args, kwargs, frame)
+        if call is not None and torch.is_grad_enabled():
+            context.safely(derivatives.check, cls, call)
+        recorder.cuts.function_depth += 1
+        recorder.cuts.region = None
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            recorder.cuts.function_depth -= 1
+            recorder.cuts.region = None
+        if call is not None:
+            context.safely(custom_functions.applied, recorder, call, cls, result)
+        return result
+
+    return classmethod(apply)
+
+
+def _enter_hooks(context: Context, original: Function) -> Function:
+    def enter(hooks: Any) -> Any:
+        if context.active:
+            private.MET_HOOKS.add(context)
+            context.trace.unobserved[_PACKED] = None
+        return original(hooks)
+
+    return enter
+
+
+def _from_numpy(context: Context, original: Function) -> Function:
+    @functools.wraps(original)
+    def from_numpy(array: Any) -> Any:
+        if is_compiling() or not context.is_recording():
+            return original(array)
+        recorder = context.recorder
+        frame = recorder.sites.caller(sys._getframe(1))
+        result = recorder.sites.trampoline(frame)(original, (array,), {})
+        if call := context.safely(recorder.begin, _FROM_NUMPY, (array,), {}, frame):
+            context.safely(recorder.finish, call, result)
+        return result
+
+    from_numpy.__qualname__ = "from_numpy"  # so that it pickles as `torch.from_numpy`
+    return from_numpy
+
+
+def _new_parameter(context: Context, original: Any) -> Any:
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        result = original.__func__(cls, *args, **kwargs)
+        _rewrapped(context, args[0] if args else kwargs.get("data"), result)
+        return result
+
+    return staticmethod(functools.wraps(original.__func__)(new))
+
+
+def _new_variable(context: Context, outer: Any) -> Function:
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        result = (outer or type.__call__)(cls, *args, **kwargs)
+        _rewrapped(context, args[0] if args else kwargs.get("data"), result)
+        return result
+
+    return new
+
+
+def _rewrapped(context: Context, source: Any, result: Any) -> None:
+    if not is_compiling() and context.is_recording() and isinstance(result, torch.Tensor):
+        frame = context.recorder.sites.caller(sys._getframe(1))
+        context.safely(context.recorder.rewrap, source, result, frame)
+
+
+def _add_param_group(context: Context, original: Function) -> Function:
+    @functools.wraps(original)
+    def add_param_group(optimizer: Any, param_group: Any) -> None:
+        recorder = context.recorder
+        try:
+            original(optimizer, param_group)
+        except ValueError as error:
+            if "non-leaf" in str(error):
+                context.safely(
+                    recorder.refused_to_optimize, param_group["params"], sys._getframe(1)
+                )
+            raise
+        site = recorder.sites.deep(sys._getframe(1))
+        context.safely(recorder.gradients.enrol, optimizer, site, True)
+
+    return add_param_group
+
+
+def _zero_grad(context: Context, original: Function) -> Function:
+    """Not needed to see a clearing, but far cheaper than seeing it parameter by parameter."""
+
+    @functools.wraps(original)
+    def zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        had_mode = not is_compiling() and context.pause()
+        try:
+            original(optimizer, *args, **kwargs)
+        finally:
+            context.resume(had_mode)
+        if had_mode:
+            recorder = context.recorder
+            site = recorder.sites.at(recorder.sites.caller(sys._getframe(1)))
+            context.safely(recorder.gradients.cleared, optimizer, site)
+
+    return zero_grad
+
+
+def _has_torch_function(context: Context, outer: Function) -> Function:
+    return _ignoring_our_modes if _IS_SCRIPTABLE else outer
+
+
+def _ignoring_our_modes(arguments: Any) -> bool:
+    """Attention layers leave their fused path, and so change results, if any mode is active."""
+    if is_compiling():
+        return bool(_HAS_TORCH_FUNCTION(arguments))
+    with private.modes_set_aside(Mode):
+        return bool(_HAS_TORCH_FUNCTION(arguments))
+
+
+_HAS_TORCH_FUNCTION = torch.overrides.has_torch_function
+_IS_SCRIPTABLE = private.script_as(_ignoring_our_modes, "aten::has_torch_function")
+
+
+def _swap_tensors(context: Context, original: Function) -> Function:
+    """PyTorch refuses to swap tensors that have weak references, so ours are put aside."""
+
+    @functools.wraps(original)
+    def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> None:
+        registry = context.recorder.registry
+        first, _ = registry.forget(t1), registry.forget(t2)
+        had_mode = context.pause()
+        try:
+            original(t1, t2)
+        finally:
+            context.resume(had_mode)
+        if first is not None and first.leaf is not None:
+            context.safely(registry.restore, t1, first)
+
+    return swap_tensors
+
+
+def _start_thread(context: Context, original: Function) -> Function:
+    """A new thread does not inherit the mode."""
+
+    def bootstrap(thread: threading.Thread) -> None:
+        context.resume(True)
+        try:
+            original(thread)
+        finally:
+            context.pause()
+
+    return bootstrap

@@ -1,0 +1,1 @@
+"""`compare`: round-off, or a real difference?"""

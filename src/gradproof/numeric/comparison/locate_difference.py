@@ -1,0 +1,172 @@
+"""The lines that may explain why two functions differ: broadcasts and cuts."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradproof._torch import trees
+from gradproof.numeric import floats
+from gradproof.numeric.comparison.pair import Pair, weights
+from gradproof.numeric.rerun.function_mode import Call, Proceed, Site, site
+from gradproof.numeric.rerun.rerunner import Rerunner, Values, same_shapes
+from gradproof.numeric.verification import locate_call
+from gradproof.numeric.verification.directions import Directions
+from gradproof.numeric.verification.finite_differences import Point
+from gradproof.report import Related
+from gradproof.source.location import locate
+
+Shape = tuple[int, ...]
+
+_ELEMENTWISE = {
+    *("add", "sub", "mul", "div", "truediv", "true_divide", "pow", "maximum", "minimum", "lerp"),
+    *(
+        "where",
+        "masked_fill",
+        "addcmul",
+        "addcdiv",
+        "and",
+        "or",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+    ),
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "broadcast_tensors"),
+}
+_MOST_REPAIRS = 24
+
+
+@dataclass(frozen=True)
+class _Broadcast:
+    where: Site
+    shapes: tuple[Shape, ...]
+
+    @property
+    def result(self) -> Shape:
+        return tuple(torch.broadcast_shapes(*self.shapes))
+
+    @property
+    def all_grow(self) -> bool:
+        """As when a column meets a vector. Two explicit axes, `a[:, None] - b[None]`, are meant."""
+        shapes = [shape for shape in self.shapes if _count(shape) > 1]
+        ranks_differ = len(set(map(len, shapes))) > 1
+        return ranks_differ and all(_count(shape) < _count(self.result) for shape in shapes)
+
+    def repairs(self) -> Iterator[tuple[int, Shape]]:
+        """Each operand that is stretched, with each other way to line it up."""
+        for place, shape in enumerate(self.shapes):
+            sizes = [size for size in shape if size > 1]
+            if not sizes or _count(shape) == _count(self.result):
+                continue
+            for axes in itertools.combinations(range(len(self.result)), len(sizes)):
+                other = tuple(n if axis in axes else 1 for axis, n in enumerate(self.result))
+                is_new = other != (1,) * (len(other) - len(shape)) + shape
+                if is_new and [self.result[axis] for axis in axes] == sizes:
+                    yield place, other
+
+    def line(self, side: Rerunner, remedy: str = "") -> Related:
+        shapes = " and ".join(map(str, self.shapes))
+        label = f"in {side.name}, shapes {shapes} broadcast to {self.result}{remedy}"
+        return Related(label, locate(*self.where))
+
+
+def broadcasts(pair: Pair, *, repair: bool = True) -> list[Related]:
+    """The broadcast whose repair makes the outputs agree; failing that, those that look wrong."""
+    try:
+        (f, in_f), (g, in_g) = _survey(pair.f), _survey(pair.g)
+    except Exception:  # It can't run in float64.
+        return []
+    own = [(pair.g, found, f) for found in in_g if found not in in_f]
+    own += [(pair.f, found, g) for found in in_f if found not in in_g]
+    own.sort(key=lambda entry: not entry[1].all_grow)
+    trials = ((*entry, way) for entry in own if repair for way in entry[1].repairs())
+    limit = 1e-6 * min(_gap(f, g), max(map(floats.largest, f.values()), default=0.0))
+    for side, found, target, (place, shape) in itertools.islice(trials, _MOST_REPAIRS):
+        with suppress(Exception):
+            if _gap(_repaired(side, found, place, shape), target) <= limit:
+                return [
+                    found.line(side, f"; with {found.shapes[place]} as {shape}, the outputs agree")
+                ]
+    return [found.line(side) for side, found, _ in own if found.all_grow][:3]
+
+
+def cuts(pair: Pair) -> list[Related]:
+    """Where a function's gradient stops being its derivative, apart from stops that both make."""
+    lines = []
+    with suppress(Exception):  # The verdict stands without a line.
+        points = [_point(pair, side, set()) for side in (pair.f, pair.g)]
+        in_f, in_g = ({_text(where) for where in point.stops.found} for point in points)
+        for side in (pair.f, pair.g):
+            found = locate_call.culprit(_point(pair, side, in_f & in_g))
+            lines += [replace(line, label=f"in {side.name}, {line.label}") for line in found]
+    places = [line.location for line in lines]
+    return [line for line in lines if places.count(line.location) == 1]
+
+
+def _point(pair: Pair, side: Rerunner, held: set[str]) -> Point:
+    """A point off every kink. Whole tensors of round numbers may be labels, so they stay."""
+    keys = [keys[side is pair.g] for keys in pair.shared.values()]
+    movable = [key for key in keys if not floats.is_round(trees.real(side.tensors[key])).all()]
+    offset = Directions(side, movable or keys).offset(inward=True)
+    return Point(side, weights(pair.runs[side.name]), lambda where: _text(where) in held, offset)
+
+
+def _text(where: Site) -> str:
+    at = locate(*where)
+    return at.source[at.column - 1 : at.end_column - 1 if at.line == at.end_line else None] or str(
+        at
+    )
+
+
+def _identify(call: Call) -> _Broadcast | None:
+    name = call.name.strip("_")
+    if name not in _ELEMENTWISE and not (name[:1] in "ir" and name[1:] in _ELEMENTWISE):
+        return None
+    shapes = tuple(tuple(tensor.shape) for tensor in call.tensors)
+    is_stretched = len({shape for shape in shapes if _count(shape) > 1}) > 1
+    return _Broadcast(site(), shapes) if is_stretched else None
+
+
+def _survey(side: Rerunner) -> tuple[Values, list[_Broadcast]]:
+    found: dict[_Broadcast | None, None] = {}
+
+    def observe(call: Call, proceed: Proceed) -> Any:
+        found[_identify(call)] = None
+        return proceed(call)
+
+    return side.values(observers=[observe]), [entry for entry in found if entry]
+
+
+def _repaired(side: Rerunner, broadcast: _Broadcast, place: int, shape: Shape) -> Values:
+    def observe(call: Call, proceed: Proceed) -> Any:
+        if _identify(call) != broadcast:
+            return proceed(call)
+        places = itertools.count()
+
+        def reshape(tensor: Tensor) -> Tensor:
+            return tensor.reshape(shape) if next(places) == place else tensor
+
+        args, kwargs = trees.replace(reshape, (call.args, call.kwargs))
+        return proceed(replace(call, args=args, kwargs=kwargs))
+
+    return side.values(observers=[observe])
+
+
+def _gap(a: Values, b: Values) -> float:
+    a, b = ({path: value.squeeze() for path, value in side.items()} for side in (a, b))
+    if not same_shapes(a, b) or any((a[p].isfinite() != b[p].isfinite()).any() for p in a):
+        return torch.inf
+    return max((floats.largest(floats.difference(a[path], b[path])) for path in a), default=0.0)
+
+
+def _count(shape: Shape) -> int:
+    return torch.Size(shape).numel()

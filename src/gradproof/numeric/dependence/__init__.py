@@ -1,0 +1,1 @@
+"""`influence` and the leak assertions: what depends on what?"""

@@ -1,0 +1,1 @@
+"""Calls a user's function again, on copies and at any precision."""

@@ -1,0 +1,1 @@
+"""`verify`: is the gradient the derivative?"""

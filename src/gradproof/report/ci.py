@@ -1,0 +1,162 @@
+"""SARIF 2.1.0 and GitHub workflow annotations."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote
+
+from gradproof._version import __version__
+from gradproof.report import wording
+from gradproof.report.excerpt import diff
+from gradproof.report.model import Finding, Report
+from gradproof.report.paths import pure_path, shorten
+from gradproof.source.location import Location
+
+_SARIF_SCHEMA = (
+    "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+)
+_ESCAPES = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
+_PROPERTY_ESCAPES = _ESCAPES | str.maketrans({":": "%3A", ",": "%2C"})
+
+Json = dict[str, Any]
+
+
+def github(report: Report, root: str, verbose: bool) -> str:
+    """One workflow command for each finding, and one for a run that gave no verdict."""
+    report = shorten(report, _checkout(root))
+    commands = []
+    for finding in wording.listed(report, verbose):
+        span = finding.location
+        where: Json = {"file": span.file, "line": span.line, "endLine": span.end_line}
+        if span.line == span.end_line:  # GitHub refuses columns on a span of several lines
+            where |= {"col": span.column, "endColumn": span.end_column}
+        lines = [f"{span}: {finding.message}", *_explanation(finding, report)]
+        lines += [f"{ln.sign} {ln.text}" for hunk in diff(finding.edits) for ln in hunk.lines]
+        level: str = finding.severity if finding.fails else "notice"
+        commands.append(_command(level, lines, title=f"gradproof ({finding.rule})", **where))
+    for level, text in _notifications(report):
+        level = "notice" if level == "note" else level
+        commands.append(_command(level, text.split("\n"), title="gradproof"))
+    return "".join(commands)
+
+
+def sarif(report: Report, root: str, rule_docs: Mapping[str, str]) -> str:
+    report = shorten(report, _checkout(root))
+    rules = [
+        {
+            "id": name,
+            "shortDescription": {"text": doc.partition("\n")[0]},
+            "fullDescription": {"text": doc.partition("\n")[0]},
+            "help": {"text": doc, "markdown": doc},
+        }
+        for name, doc in rule_docs.items()
+    ]
+    seen: Counter[str] = Counter()
+    results = []
+    for finding in wording.listed(report):
+        # Line numbers and counts stay out, so that an alert survives edits elsewhere in the file.
+        code = "".join(finding.location.source.split())
+        identity = json.dumps([finding.rule, finding.location.file, code])
+        seen[identity] += 1
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:32]
+        results.append(_result(finding, report, f"{digest}:{seen[identity]}"))
+    invocation = {
+        "executionSuccessful": report.status in ("clean", "findings"),
+        "toolExecutionNotifications": [
+            {"level": level, "message": _message(text)} for level, text in _notifications(report)
+        ],
+    }
+    run = {
+        "tool": {"driver": {"name": "gradproof", "version": __version__, "rules": rules}},
+        "columnKind": "unicodeCodePoints",
+        "invocations": [invocation],
+        "results": results,
+    }
+    log = {"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}
+    return json.dumps(log, indent=2) + "\n"
+
+
+def _checkout(root: str) -> str:
+    """GitHub counts paths from the checkout, even when a job runs in a subfolder of it."""
+    workspace = os.environ.get("GITHUB_WORKSPACE")
+    return workspace if workspace and pure_path(root).is_relative_to(workspace) else root
+
+
+def _explanation(finding: Finding, report: Report) -> list[str]:
+    fix = finding.fix and f"fix: {finding.fix}"
+    return [line for line in (finding.label, *wording.evidence(finding, report), fix) if line]
+
+
+def _notifications(report: Report) -> Iterator[tuple[str, str]]:
+    if report.status not in ("clean", "findings"):
+        traceback = report.internal_error or report.script_error or ""
+        yield "error", f"{wording.headline(report)}\n{traceback}".rstrip()
+    for blind_spot in report.unobserved:
+        yield "note", f"not seen: {blind_spot}"
+
+
+def _command(level: str, lines: list[str], **properties: object) -> str:
+    pairs = ",".join(
+        f"{key}={wording.printable(str(value)).translate(_PROPERTY_ESCAPES)}"
+        for key, value in properties.items()
+    )
+    message = "\n".join(map(wording.printable, lines))
+    return f"::{level} {pairs}::{message.translate(_ESCAPES)}\n"
+
+
+def _result(finding: Finding, report: Report, fingerprint: str) -> Json:
+    result = {
+        "ruleId": finding.rule,
+        "level": finding.severity,
+        "message": _message("\n".join([finding.message, *_explanation(finding, report)])),
+        "locations": [_location(finding.location)],
+        "relatedLocations": [
+            {"id": index, "message": _message(related.label), **_location(related.location)}
+            for index, related in enumerate(finding.related, 1)
+        ],
+        "partialFingerprints": {"gradproof/v1": fingerprint},
+        "properties": {"parameters": finding.parameters},
+    }
+    replacements: dict[str, list[Json]] = {}
+    for edit in finding.edits:
+        replacements.setdefault(edit.location.file, []).append(
+            {"deletedRegion": _region(edit.location), "insertedContent": {"text": edit.replacement}}
+        )
+    if changes := [
+        {"artifactLocation": _artifact(file), "replacements": in_file}
+        for file, in_file in replacements.items()
+    ]:
+        result["fixes"] = [{"description": _message(finding.fix), "artifactChanges": changes}]
+    return result
+
+
+def _message(text: str) -> Json:
+    """Even plain SARIF text reads `[words](target)` as a link."""
+    plain = "\n".join(map(wording.printable, text.split("\n")))
+    return {"text": plain.replace("](", "\\](")}
+
+
+def _location(location: Location) -> Json:
+    artifact = _artifact(location.file)
+    return {"physicalLocation": {"artifactLocation": artifact, "region": _region(location)}}
+
+
+def _artifact(file: str) -> Json:
+    path = pure_path(file)
+    if path.is_absolute():
+        return {"uri": path.as_uri()}
+    return {"uri": quote(file, errors="surrogateescape"), "uriBaseId": "%SRCROOT%"}
+
+
+def _region(span: Location) -> Json:
+    return {
+        "startLine": span.line,
+        "startColumn": span.column,
+        "endLine": span.end_line,
+        "endColumn": span.end_column,
+    }

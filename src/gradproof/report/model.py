@@ -1,0 +1,154 @@
+"""What a watched run found, as plain data. Attributes mirror the JSON report."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gradproof.source.location import Location
+
+SCHEMA = 1
+
+Severity = Literal["error", "warning", "note"]
+Status = Literal["clean", "findings", "script-failed", "nothing-watched", "internal-error"]
+# reached: gets a gradient, and no update was seen.  starved: should get one, and gets none or zero.
+# idle: could train, but nothing in the watched steps asked it to.
+ParameterState = Literal["updated", "reached", "starved", "frozen", "idle"]
+
+LOSS = "<loss>"
+
+
+@dataclass(frozen=True)
+class Related:
+    """A second place that matters. The label reads on into "at file:line"."""
+
+    label: str
+    location: Location
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Replace the text of `location` by `replacement`."""
+
+    location: Location
+    replacement: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause, at the line to change."""
+
+    rule: str
+    severity: Severity
+    message: str
+    fix: str
+    location: Location
+    parameters: list[str] = field(default_factory=list)
+    related: list[Related] = field(default_factory=list)
+    label: str = ""  # what the code under the carets does
+    details: list[str] = field(default_factory=list)  # evidence: shapes, values, measurements
+    edits: list[Edit] = field(default_factory=list)  # together they make one mechanical fix
+    ranks: list[int] = field(default_factory=list)  # empty unless only some processes found it
+
+    @property
+    def fails(self) -> bool:
+        return self.severity != "note"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A tensor that is trained, or could be."""
+
+    name: str
+    module: str  # the dotted name of its owner; its own name if it has none
+    shape: list[int]
+    state: ParameterState
+    reached: bool  # some backward gave it a gradient
+    gradient_norms: list[float | None] = field(default_factory=list)  # None: absent or not finite
+    path: list[Related] = field(default_factory=list)  # from the parameter towards the loss
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A value goes from one module to another, or to `LOSS`."""
+
+    source: str
+    target: str
+    cut: Location | None = None  # where the gradient stops on its way back, if it does
+
+
+@dataclass(frozen=True)
+class GradientPath:
+    """The lines through which the gradient reaches a parameter, or up to where it stops."""
+
+    parameter: str
+    reached: bool
+    lines: list[Related]
+
+    def __str__(self) -> str:
+        from gradproof.report import formats
+
+        return formats.path_text(self)
+
+
+class GradientError(AssertionError):
+    """Raised by `Report.raise_for_findings`."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The verdict on a watched run."""
+
+    steps: int = 0
+    backward_calls: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    parameters: list[Parameter] = field(default_factory=list)
+    unobserved: list[str] = field(default_factory=list)
+    deliberate_stops: int = 0  # lines whose stop-gradient was judged to be meant
+    flow: list[Flow] = field(default_factory=list)
+    script_error: str | None = None  # the script's own traceback
+    internal_error: str | None = None  # why gradproof stopped watching
+
+    @property
+    def schema(self) -> int:
+        return SCHEMA
+
+    @property
+    def status(self) -> Status:
+        if self.internal_error is not None:
+            return "internal-error"
+        if any(finding.fails for finding in self.findings):
+            return "findings"
+        if self.script_error is not None:
+            return "script-failed"
+        return "clean" if self.steps or self.backward_calls else "nothing-watched"
+
+    def path(self, name: str) -> GradientPath:
+        """The lines through which the gradient reaches parameter `name`, or where it stops."""
+        for parameter in self.parameters:
+            if parameter.name == name:
+                arrives = parameter.reached and parameter.state != "starved"
+                return GradientPath(name, arrives, parameter.path)
+        close = difflib.get_close_matches(name, [p.name for p in self.parameters], cutoff=0.4)
+        hint = f"; did you mean {', '.join(map(repr, close))}?" if close else ""
+        raise ValueError(f"name: no parameter is called {name!r}{hint}")
+
+    def raise_for_findings(self) -> None:
+        """Raise `GradientError` if there is an error or a warning."""
+        if any(finding.fails for finding in self.findings):
+            raise GradientError(self)
+
+    def __repr__(self) -> str:
+        from gradproof.report import formats
+
+        return formats.text(self)
+
+    def _repr_html_(self) -> str:
+        from gradproof.report import formats
+
+        return formats.html_fragment(self)

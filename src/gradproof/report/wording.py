@@ -1,0 +1,118 @@
+"""The sentences that every format shares."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradproof.report.model import Finding, Report
+from gradproof.source.location import Location
+
+# Control characters, line separators, text-direction overrides and lone surrogates.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]"
+)
+_INSTALL_FOLDER = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+_SEVERITIES = ("error", "warning", "note")
+
+
+def printable(text: str) -> str:
+    """One line that shows as itself: what a terminal would obey is spelled out instead."""
+    spaced = text.replace("\t", "    ")
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], spaced)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Sequence[str], limit: int | None) -> str:
+    """The names, cut off after about `limit`."""
+    if limit is None or len(names) <= limit + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:limit])} and {len(names) - limit:,} more"
+
+
+def place(location: Location) -> str:
+    """An installed file goes by its path within its library."""
+    return f"{_INSTALL_FOLDER.sub('', location.file)}:{location.line}"
+
+
+def size(norm: float | None) -> str:
+    return "-" if norm is None else "0" if norm == 0 else f"{norm:.1e}"
+
+
+def without_traceback(report: Report) -> Report:
+    """For hosts that show the traceback themselves. The last line keeps the status honest."""
+    last_line = report.script_error and report.script_error.rstrip().rpartition("\n")[2]
+    return replace(report, script_error=last_line)
+
+
+def listed(report: Report, notes: bool = True) -> list[Finding]:
+    """The findings to show, gravest first."""
+    findings = [finding for finding in report.findings if notes or finding.fails]
+    return sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity))
+
+
+def harm(finding: Finding, report: Report) -> str:
+    """The word that introduces a finding's parameters."""
+    starved = {parameter.name for parameter in report.parameters if parameter.state == "starved"}
+    return "starved" if starved.issuperset(finding.parameters) else "affects"
+
+
+def ranks(finding: Finding) -> str:
+    noun = "rank" if len(finding.ranks) == 1 else "ranks"
+    return f"only on {noun} {some([str(rank) for rank in finding.ranks], 8)}"
+
+
+def evidence(finding: Finding, report: Report, limit: int | None = 6) -> list[str]:
+    """What stands between a finding's source and its fix."""
+    lines = [f"{related.label} at {place(related.location)}" for related in finding.related]
+    lines += finding.details
+    if finding.parameters:
+        lines.append(f"{harm(finding, report)}: {some(finding.parameters, limit)}")
+    if finding.ranks:
+        lines.append(ranks(finding))
+    return list(dict.fromkeys(lines))
+
+
+def headline(report: Report) -> str:
+    """The verdict. It claims that the gradient flows only where that was seen."""
+    match report.status:
+        case "internal-error":
+            return "gradproof failed and stopped watching, so there is no verdict"
+        case "script-failed":
+            return "the script failed, and no gradient fault explains why"
+        case "nothing-watched":
+            return "nothing was checked: there was no backward pass and no optimizer step"
+        case "findings":
+            found = Counter(finding.severity for finding in report.findings if finding.fails)
+            return "found " + " and ".join(count(n, kind) for kind, n in sorted(found.items()))
+    reached, trainable = coverage(report)
+    if not reached:
+        return "no findings"
+    if reached < trainable:
+        return f"no findings; the gradient flows to {reached:,} of {count(trainable, 'parameter')}"
+    noun = "parameter" if trainable == len(report.parameters) else "trainable parameter"
+    whom = f"the one {noun}" if reached == 1 else f"all {count(reached, noun)}"
+    return f"the gradient flows to {whom}"
+
+
+def coverage(report: Report) -> tuple[int, int]:
+    """How many parameters get a gradient, and how many could."""
+    trainable = [p for p in report.parameters if p.state != "frozen"]
+    return sum(p.reached and p.state != "starved" for p in trainable), len(trainable)
+
+
+def facts(report: Report) -> list[str]:
+    """What the verdict rests on."""
+    facts = []
+    if report.steps:
+        facts.append(f"{count(report.steps, 'step')} watched")
+    elif calls := report.backward_calls:
+        facts.append(f"{calls:,} backward pass{'' if calls == 1 else 'es'} watched")
+    if report.deliberate_stops:
+        facts.append(f"{count(report.deliberate_stops, 'stop-gradient')} judged deliberate")
+    return facts

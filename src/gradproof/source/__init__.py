@@ -1,0 +1,1 @@
+"""The user's code: files, frames, spans and syntax trees."""

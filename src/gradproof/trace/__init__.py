@@ -1,0 +1,1 @@
+"""What watching records, as plain data. Nothing here imports torch."""
