@@ -49,10 +49,10 @@ class Settings:
             else p
             for p in report.parameters
         ]
-        findings = [finding for finding in report.findings if self._keeps(finding)]
+        findings = [finding for finding in report.findings if self.keeps(finding)]
         return replace(report, findings=findings, parameters=parameters)
 
-    def _keeps(self, finding: Finding) -> bool:
+    def keeps(self, finding: Finding) -> bool:
         rule = finding.rule
         if rule in self.ignore or (self.select is not None and rule not in self.select):
             return False

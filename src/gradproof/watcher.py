@@ -10,6 +10,7 @@ from types import TracebackType
 
 from gradproof.analysis.summary import summarise
 from gradproof.capture.session import Session
+from gradproof.config import Settings
 from gradproof.report import Report
 from gradproof.trace.records import Trace
 
@@ -27,10 +28,12 @@ class Watcher:
         on_report: Callable[[Report], None] | None = None,
         *,
         eager: bool = False,
+        settings: Settings | None = None,
     ) -> None:
         if steps is not None and (not isinstance(steps, int) or steps < 1):
             raise ValueError(f"steps: expected a positive integer or None, got {steps!r}")
         self._limit = steps
+        self._settings = settings or Settings()
         self._on_step = on_step
         self._on_report = on_report
         self._session = Session(self._progressed, self.stop, eager)
@@ -87,7 +90,7 @@ class Watcher:
         trace, failure = self._trace, self._session.failure
         if failure is None:
             try:
-                return summarise(trace)
+                return self._settings.apply(summarise(trace, self._settings.keeps))
             except Exception:
                 failure = traceback.format_exc()
         return Report(trace.steps, trace.backward_calls, internal_error=failure)

@@ -33,7 +33,8 @@ def test_a_report_of_schema_1_still_opens_in_every_format_without_torch(tmp_path
     program = f"""
 import sys
 sys.modules["torch"] = None
-from gradproof import cli, render
+from gradproof import cli
+from gradproof.report import formats
 for format in formats.FORMATS:
     assert cli.main(["show", {str(SAVED)!r}, "--output-format", format, "-o", format]) == 1
 assert cli.main(["rule", "graph-cut"]) == 0

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
 from gradproof.analysis import rules
 from gradproof.analysis.evidence.analysis import Analysis, at
 from gradproof.analysis.evidence.cut_uses import CutUse
-from gradproof.report import LOSS, Flow, Parameter, ParameterState, Related, Report
+from gradproof.report import LOSS, Finding, Flow, Parameter, ParameterState, Related, Report
 from gradproof.source.location import Location
 from gradproof.source.sites import Instruction
 from gradproof.trace import optable
@@ -17,9 +18,9 @@ _LONGEST_PATH = 30  # lines
 _MOST_NEIGHBOURS = 4  # a residual stream would otherwise link every layer to every later one
 
 
-def summarise(trace: Trace) -> Report:
+def summarise(trace: Trace, keeps: Callable[[Finding], bool]) -> Report:
     analysis = Analysis(trace)
-    findings = rules.judge(analysis)
+    findings = rules.judge(analysis, keeps)
     paths = _paths(trace)
     meant = [
         cut

@@ -21,6 +21,7 @@ _EXIT_CODES = {
     "findings": 1,
     "internal-error": 2,
     "script-failed": 3,
+    "incomplete": 3,
     "nothing-watched": 3,
 }
 _DEMO = Path(__file__).parents[1] / "demo"
@@ -63,6 +64,7 @@ def run(options: Namespace, stdout: Stream, stderr: Stream) -> int:
             arguments,
             module=options.module,
             steps=steps,
+            settings=settings,
             keep_going=options.keep_going,
             eager=options.eager,
             prove=options.prove,

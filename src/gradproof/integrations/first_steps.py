@@ -9,7 +9,7 @@ from gradproof import config
 from gradproof.report import Report, formats
 from gradproof.report.terminal.screen import Screen
 from gradproof.report.wording import without_traceback
-from gradproof.watcher import Watcher, watch
+from gradproof.watcher import Watcher
 
 
 class FirstSteps:
@@ -32,12 +32,12 @@ class FirstSteps:
         self.stop()
         self.report = None
         self._prints = is_main_process
-        self._watcher = watch(steps=self._steps, on_report=self._keep)
+        self._watcher = Watcher(self._steps, on_report=self._keep, settings=self._settings)
         self._watcher.start()
         atexit.register(self.stop)  # not every trainer says when a run has crashed
 
     def _keep(self, report: Report) -> None:
-        self.report = self._settings.apply(report)
+        self.report = report
         self._watcher = None  # trainers copy and pickle their callbacks
         atexit.unregister(self.stop)
         if self._prints:

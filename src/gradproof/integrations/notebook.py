@@ -14,7 +14,7 @@ from IPython.display import display
 from gradproof import config
 from gradproof.cli.arguments import add_rule_flags, positive
 from gradproof.report.wording import without_traceback
-from gradproof.watcher import watch
+from gradproof.watcher import Watcher
 
 __all__ = ["load_ipython_extension"]
 
@@ -47,13 +47,13 @@ def load_ipython_extension(shell: Any) -> None:
         code = _compile(shell, line, cell)
 
         def show(report: Any) -> None:
-            report = settings.apply(without_traceback(report))
+            report = without_traceback(report)
             if options.report:
                 shell.user_ns[options.report] = report
             display(report)
 
         __tracebackhide__ = True  # IPython leaves such frames out of the cell's traceback
-        with watch(steps=options.steps or settings.steps, on_report=show):
+        with Watcher(options.steps or settings.steps, on_report=show, settings=settings):
             exec(code.statements, shell.user_global_ns, shell.user_ns)
             return eval(code.result, shell.user_global_ns, shell.user_ns)
 

@@ -44,14 +44,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
         return
     from gradproof.report import formats
     from gradproof.report.wording import without_traceback
-    from gradproof.watcher import watch
+    from gradproof.watcher import Watcher
 
     settings = _settings(item.config)
-    with watch(steps=settings.steps) as watched:
+    with Watcher(settings.steps, settings=settings) as watched:
         outcome = yield
         if outcome.excinfo is not None:
             watched.stop(outcome.excinfo[1])
-    report = settings.apply(without_traceback(watched.report))
+    report = without_traceback(watched.report)
     if any(finding.fails for finding in report.findings):
         text = formats.text(report, verbose=item.config.getoption("verbose") > 1)
         if outcome.excinfo is None:

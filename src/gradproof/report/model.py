@@ -11,7 +11,9 @@ from gradproof.source.location import Location
 SCHEMA = 1
 
 Severity = Literal["error", "warning", "note"]
-Status = Literal["clean", "findings", "script-failed", "nothing-watched", "internal-error"]
+Status = Literal[
+    "clean", "findings", "script-failed", "incomplete", "nothing-watched", "internal-error"
+]
 # reached: gets a gradient, and no update was seen.  starved: should get one, and gets none or zero.
 # idle: could train, but nothing in the watched steps asked it to.
 ParameterState = Literal["updated", "reached", "starved", "frozen", "idle"]
@@ -50,6 +52,7 @@ class Finding:
     details: list[str] = field(default_factory=list)  # evidence: shapes, values, measurements
     edits: list[Edit] = field(default_factory=list)  # together they make one mechanical fix
     ranks: list[int] = field(default_factory=list)  # empty unless only some processes found it
+    step: int | None = None  # the optimizer step, counted from 1, in which the damage began
 
     @property
     def fails(self) -> bool:
@@ -76,6 +79,43 @@ class Flow:
     source: str
     target: str
     cut: Location | None = None  # where the gradient stops on its way back, if it does
+
+
+@dataclass(frozen=True)
+class Term:
+    """One summand of the loss. The numbers include its weight, and are None unless measured."""
+
+    location: Location
+    modules: list[str]  # those that its gradient reaches
+    value: float | None = None
+    gradient_norm: float | None = None  # over the optimized parameters
+    cosine: float | None = None  # between its gradient and that of the other terms together
+    shares: list[float] = field(default_factory=list)  # of its squared norm, for each of `modules`
+
+
+@dataclass(frozen=True)
+class ModuleCourse:
+    """How one module fared at each of `Course.steps`. None: absent or not finite."""
+
+    module: str
+    gradient_norms: list[float | None]
+    update_ratios: list[float | None]  # the norm of the update over that of the weights
+
+
+@dataclass(frozen=True)
+class Course:
+    """A guarded run from its first step to its last, at a bounded number of steps."""
+
+    steps: list[int]
+    modules: list[ModuleCourse]
+
+
+@dataclass(frozen=True)
+class Restored:
+    """A file that the script changed before gradproof stopped it, and that was put back."""
+
+    path: str
+    kept_at: str | None = None  # where the short run's version is; None if it deleted the file
 
 
 @dataclass(frozen=True)
@@ -113,6 +153,11 @@ class Report:
     flow: list[Flow] = field(default_factory=list)
     script_error: str | None = None  # the script's own traceback
     internal_error: str | None = None  # why gradproof stopped watching
+    incomplete: str | None = None  # why the training was not seen, or how it was broken off
+    left_out: list[str] = field(default_factory=list)  # what the verdict does not cover
+    restored: list[Restored] = field(default_factory=list)
+    terms: list[Term] = field(default_factory=list)
+    course: Course | None = None
 
     @property
     def schema(self) -> int:
@@ -126,6 +171,8 @@ class Report:
             return "findings"
         if self.script_error is not None:
             return "script-failed"
+        if self.incomplete is not None:
+            return "incomplete"
         return "clean" if self.steps or self.backward_calls else "nothing-watched"
 
     def path(self, name: str) -> GradientPath:

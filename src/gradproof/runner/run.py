@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from gradproof._torch.patches import OnImport
+from gradproof.config import Settings
 from gradproof.report import Report
 from gradproof.runner.ranks import Ranks
 from gradproof.runner.script import Script, UsageError
@@ -34,6 +35,7 @@ def run(
     *,
     module: bool = False,
     steps: int = 10,
+    settings: Settings | None = None,
     keep_going: bool = False,
     eager: bool = False,
     prove: bool = False,
@@ -46,13 +48,15 @@ def run(
     """
     script = Script(target, tuple(args), module)
     script.prepare()
-    _Run(script, steps, keep_going, eager, prove, on_report, on_progress or (lambda _: None)).run()
+    on_progress = on_progress or (lambda _: None)
+    _Run(script, steps, settings, keep_going, eager, prove, on_report, on_progress).run()
 
 
 @dataclass
 class _Run:
     script: Script
     steps: int
+    settings: Settings | None
     keep_going: bool
     eager: bool
     prove: bool
@@ -96,7 +100,9 @@ class _Run:
     def _watch(self) -> None:
         from gradproof.watcher import Watcher
 
-        self.watcher = Watcher(self.steps, self._stepped, self._watched, eager=self.eager)
+        self.watcher = Watcher(
+            self.steps, self._stepped, self._watched, eager=self.eager, settings=self.settings
+        )
         self.watcher._trace.whole_script = True
         self.watcher.start()
 

@@ -70,12 +70,12 @@ def rule_docs() -> dict[str, str]:
     return {name: rule.doc for name, rule in RULES.items()}
 
 
-def judge(analysis: Analysis) -> list[Finding]:
+def judge(analysis: Analysis, keeps: Callable[[Finding], bool]) -> list[Finding]:
     """Every finding, gravest first, one per line."""
     by_line: dict[tuple[str, int], Finding] = {}
     findings = [finding for rule in RULES.values() for finding in rule.find(analysis)]
     for finding in sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity)):
-        if not is_ignored(finding):
+        if keeps(finding) and not is_ignored(finding):
             by_line.setdefault((finding.location.file, finding.location.line), finding)
     return list(by_line.values())
 
