@@ -2,8 +2,21 @@
 
 import itertools
 import math
+from dataclasses import replace
 
-from gradproof.report import LOSS, Edit, Finding, Flow, Parameter, Related, Report
+from gradproof.report import (
+    LOSS,
+    Course,
+    Edit,
+    Finding,
+    Flow,
+    ModuleCourse,
+    Parameter,
+    Related,
+    Report,
+    Restored,
+    Term,
+)
 from gradproof.source.location import Location
 
 ROOT = "/project"
@@ -95,6 +108,39 @@ def transformer(cut_after="layers.11.mlp.down", depth=24):
     return Report(10, 10, [cut] if cut_after else [], parameters, [], 0, flow)
 
 
+def with_terms(measured=True):
+    source = "    loss = recon + 0.1 * kl + penalty"
+    terms = [
+        Term(at(source, "recon"), ["encoder", "head"], 0.53, 1.2, 0.31, [0.25, 0.75]),
+        Term(at(source, "0.1 * kl"), ["encoder"], 0.002, 3e-4, -0.8, [1.0]),
+        Term(at(source, "penalty"), [], 1.5, 0.0),
+    ]
+    return clean(terms=terms if measured else [Term(t.location, t.modules) for t in terms])
+
+
+def guarded(depth=48):
+    """40,000 steps, in which the embeddings vanish, layers 20 to 23 stall and the head explodes."""
+    steps = [*range(1, 11), *range(250, 40_001, 250)]
+    report = transformer(None, depth)
+
+    def course(index, name):
+        norms = [0.1 * 1.005**index * (1.3 + math.sin(s * index) / 3) / s**0.2 for s in steps]
+        ratios = [norm / 50 for norm in norms]
+        if name.startswith("embed"):
+            norms = [norm * 10 ** (-s / 6000) for norm, s in zip(norms, steps, strict=True)]
+        if name == "head":
+            norms = [n * 10 ** max(s / 2000 - 15, 0) for n, s in zip(norms, steps, strict=True)]
+        if name.startswith(("layers.20.", "layers.21.", "layers.22.", "layers.23.")):
+            ratios = [r * (s <= 12_000) for r, s in zip(ratios, steps, strict=True)]
+        return ModuleCourse(name, norms, ratios)
+
+    names = dict.fromkeys(parameter.module for parameter in report.parameters)
+    modules = list(itertools.starmap(course, enumerate(names)))
+    return replace(
+        report, steps=40_000, findings=[finding(step=12_001)], course=Course(steps, modules)
+    )
+
+
 def hostile(text):
     """`text` in every place that a user's words can reach."""
     where = at(f"x = f({text})", text, file=f"{text}.py")
@@ -114,4 +160,17 @@ def hostile(text):
         unobserved=[text],
         flow=[Flow(text, LOSS, where)],
         script_error=text,
+    )
+
+
+def hostile_run(text):
+    """`text` in the parts that tell of the whole run."""
+    return Report(
+        steps=2,
+        findings=[finding(rule=text, step=2)],
+        incomplete=text,
+        left_out=[text] * 3,
+        restored=[Restored(text, text)],
+        terms=[Term(at(f"x = f({text})", text, file=f"{text}.py"), [text])],
+        course=Course([1, 2, 3], [ModuleCourse(text, [1.0] * 3, [0.0] * 3)]),
     )

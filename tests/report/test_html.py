@@ -8,9 +8,21 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import ROOT, at, broken, clean, finding, hostile, layer, transformer
+from samples import (
+    ROOT,
+    at,
+    broken,
+    clean,
+    finding,
+    guarded,
+    hostile,
+    hostile_run,
+    layer,
+    transformer,
+    with_terms,
+)
 
-from gradproof.report import LOSS, Flow, Report, formats
+from gradproof.report import LOSS, Flow, Report, Restored, formats
 from gradproof.report.html.flow_graph import road
 from gradproof.report.html.graph_layout import draw
 
@@ -81,8 +93,13 @@ def test_the_page_shows_the_finding_the_road_and_every_layer(visit):
     assert texts(page, "mark") == ["hidden.detach()", "loss.backward()", ".detach()"]
     assert texts(page, ".gp-added .gp-text") == ["hidden = hidden"]
     assert texts(page, ".gp-box.gp-cut title") == ["model.py:74"]
-    assert texts(page, ".gp-box.gp-starved title")[-1] == "layers.0-11"
-    assert texts(page, ".gp-box.gp-updated title") == ["layers.12-23", "norm", "head"]
+    assert texts(page, ".gp-box.gp-starved title")[-2:] == ["layers.0-5", "layers.6-11"]
+    assert texts(page, ".gp-box.gp-updated title") == [
+        "layers.12-17",
+        "layers.18-23",
+        "norm",
+        "head",
+    ]
     red, green, blue = colour(page, ".gp-arrow.gp-cut path", "stroke")
     assert red > 3 * max(green, blue)
     assert texts(page, "tbody th")[2:26] == [f"layers.{n}" for n in range(24)]
@@ -98,6 +115,8 @@ def test_the_page_shows_the_finding_the_road_and_every_layer(visit):
 def test_a_deep_transformer_is_legible_on_any_screen(visit, scheme):
     report = transformer("layers.11.attention.qkv")
     report.findings.append(finding(severity="warning", details=["a" * 200]))
+    report = replace(report, terms=with_terms().terms, course=guarded(24).course)
+    report.restored.append(Restored("d" * 200, "e" * 200))
     page = visit(replace(report, script_error="b" * 300, unobserved=["c" * 200]))
     page.emulate_media(color_scheme=scheme)
     assert (max(colour(page, ".gradproof", "backgroundColor")) < 60) == (scheme == "dark")
@@ -127,6 +146,51 @@ def test_users_text_stays_text(visit):
         ".gp-box title",
     ):
         assert texts(page, selector)[0] == words + r"\x1b\udcff"
+
+
+def test_users_text_stays_text_in_the_terms_and_the_course(visit):
+    words = "\"'></title></svg><img src=x><script>console.log(1)</script>"
+    page = visit(hostile_run(words))
+    assert page.locator("img, script").count() == 0
+    for selector in ("li", "li .gp-name", ".gp-terms tbody th", ".gp-track title", ".gp-track th"):
+        assert texts(page, selector)[0] == words
+
+
+def test_terms_are_drawn_against_modules(visit):
+    page = visit(with_terms())
+    assert texts(page, ".gp-terms b") == ["recon", "0.1 * kl", "penalty"]
+    assert texts(page, ".gp-terms tbody th") == ["encoder", "head"]
+    assert texts(page, ".gp-terms tbody td") == ["25%", "100%", "", "75%", "", ""]
+    assert texts(page, ".gp-terms tfoot td")[-3:] == ["+0.31", "-0.80", "-"]
+    page = visit(with_terms(measured=False))
+    assert texts(page, ".gp-terms tbody td") == ["●", "●", "", "●", "", ""]
+
+
+def test_the_plot_marks_the_findings_step_and_shows_the_trends(visit):
+    panel = visit(guarded()).locator(".gp-plot svg").first
+
+    def box(selector):
+        return panel.locator(selector).first.evaluate(
+            "e => { const b = e.getBBox(); return [b.x, b.y, b.y + b.height]; }"
+        )
+
+    assert box(".gp-mark")[0] == pytest.approx(100 * 12_001 / 40_000, abs=0.1)
+    _, top, bottom = box(".gp-track:not(.gp-exploding, .gp-vanishing)")
+    assert box(".gp-exploding")[1] < top - 15
+    assert box(".gp-vanishing")[2] > bottom + 15
+
+
+def test_the_page_does_not_hash_all_modules_for_each_of_them():
+    class Name(str):
+        hashed = 0
+
+        def __hash__(self):
+            Name.hashed += 1
+            return super().__hash__()
+
+    parameters = [p for n in range(1000) for p in layer(Name(f"w{n}"), steps=1)]
+    draw(road(clean(parameters=parameters, flow=[Flow("w999", LOSS)])))
+    assert 1000 < Name.hashed < 100 * 1000
 
 
 def test_every_verdict_has_a_page(visit):

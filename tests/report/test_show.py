@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from samples import ROOT, at, broken, clean, finding, hostile, transformer
+from samples import ROOT, at, broken, clean, finding, guarded, hostile, hostile_run, transformer
 from shell import fresh
 
 from gradproof.report import Report, formats, json_file
@@ -140,6 +140,8 @@ def test_explain_stays_out_of_machine_output_and_suggests_names(show):
         Report(),
         hostile("a b%é\x1b\udcff"),
         clean(script_error="E"),
+        hostile_run("a b%é\x1b"),
+        guarded(24),
     ],
 )
 def test_sarif_is_valid(show, report):
@@ -173,7 +175,7 @@ def test_fingerprints_survive_moving_the_code_and_the_checkout():
         moved = [replace(where, file=where.file.replace(ROOT, root)) for where in locations]
         report = broken(*(finding(location=where, message=str(where)) for where in moved))
         results = json.loads(formats.document(report, "sarif", root))["runs"][0]["results"]
-        return [result["partialFingerprints"]["gradproof/v1"] for result in results]
+        return [result["partialFingerprints"]["primaryLocationLineHash"] for result in results]
 
     first = at("y = x.item()", "x.item()")
     assert fingerprints(ROOT, first) == fingerprints("/ci", at("\ty = x.item()", "x.item()", 99))
@@ -194,6 +196,29 @@ def test_github_annotations(show, monkeypatch):
     assert show(clean(), "--output-format", "github").out == ""
     monkeypatch.setenv("GITHUB_WORKSPACE", "/")
     assert "file=project/model.py," in show(report, "--output-format", "github").out
+
+
+@pytest.mark.parametrize("format", ["sarif", "github"])
+def test_ci_paths_never_climb(show, monkeypatch, format):
+    def output(file):
+        where = replace(finding().location, file=file)
+        return show(broken(finding(location=where)), "--output-format", format).out
+
+    assert output(f"{ROOT}/jobs/../model.py") == output(f"{ROOT}/model.py")
+    assert output(f"{ROOT}/../lib/net.py") == output("../lib/net.py") == output("/lib/net.py")
+    monkeypatch.setenv("GITHUB_WORKSPACE", "/")
+    assert ".." not in output(f"{ROOT}/../lib/net.py")
+
+
+@pytest.mark.parametrize("format", ["sarif", "github"])
+def test_a_long_message_keeps_its_start_and_its_end(show, format):
+    crashed = clean(script_error="Traceback\n" + "  File x\n" * 2000 + "KeyError: 'label'")
+    for report, start, end in [
+        (crashed, "the script failed", "KeyError: 'label'"),
+        (broken(finding(details=["x" * 9000])), "4 parameters get", "fix: use torch.stack"),
+    ]:
+        out = show(report, "--output-format", format).out.replace("%0A", " ").replace("\\n", " ")
+        assert 3000 < out.index(end) - out.index(start) < 4096 - len(end)
 
 
 def test_no_workflow_command_is_smuggled_into_an_annotation(show):

@@ -72,8 +72,9 @@ def _parameter(analysis: Analysis, leaf: Leaf, path: list[Related]) -> Parameter
         path += [stop] if stop else []
     elif leaf.updated and (leaf.nonzero or not reached):
         state = "updated"
+    model = leaf.model.name if leaf.model else None
     return Parameter(
-        name, _module(analysis, leaf), list(leaf.shape), state, reached, leaf.norms, path
+        name, _module(analysis, leaf), list(leaf.shape), state, reached, leaf.norms, path, model
     )
 
 

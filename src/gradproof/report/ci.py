@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from gradproof._version import __version__
-from gradproof.report import wording
+from gradproof.report import course, module_groups, terms, wording
 from gradproof.report.excerpt import diff
 from gradproof.report.model import Finding, Report
 from gradproof.report.paths import pure_path, shorten
@@ -22,12 +22,13 @@ _SARIF_SCHEMA = (
 )
 _ESCAPES = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY_ESCAPES = _ESCAPES | str.maketrans({":": "%3A", ",": "%2C"})
+_LONGEST_MESSAGE = 4000  # GitHub drops what comes after 4,096 characters
 
 Json = dict[str, Any]
 
 
 def github(report: Report, root: str, verbose: bool) -> str:
-    """One workflow command for each finding, and one for a run that gave no verdict."""
+    """One workflow command for each finding, and for whatever else the reader should know."""
     report = shorten(report, _checkout(root))
     commands = []
     for finding in wording.listed(report, verbose):
@@ -93,11 +94,30 @@ def _explanation(finding: Finding, report: Report) -> list[str]:
 
 
 def _notifications(report: Report) -> Iterator[tuple[str, str]]:
+    """What there is to say about the run as a whole, each with its level."""
+    report = module_groups.with_readable_names(report)
     if report.status not in ("clean", "findings"):
         traceback = report.internal_error or report.script_error or ""
         yield "error", f"{wording.headline(report)}\n{traceback}".rstrip()
-    for blind_spot in report.unobserved:
+    elif report.left_out or report.incomplete:
+        yield "warning", wording.headline(report)
+    for blind_spot in wording.not_seen(report):
         yield "note", f"not seen: {blind_spot}"
+    if report.restored:
+        yield "note", f"put back: {wording.restored(report)}"
+    if report.terms:
+        yield "note", "\n".join(["loss terms:", *terms.sentences(report)])
+    if report.course and (troubles := course.sentences(report.course)):
+        yield "note", "\n".join(["over the run:", *troubles])
+
+
+def _abridged(lines: list[str]) -> str:
+    """A long message loses its middle, because the fix or the exception stands at its end."""
+    text = "\n".join(map(wording.printable, lines))
+    if len(text) <= _LONGEST_MESSAGE:
+        return text
+    head = _LONGEST_MESSAGE // 3
+    return f"{text[:head]}\n...\n{text[head - _LONGEST_MESSAGE :]}"
 
 
 def _command(level: str, lines: list[str], **properties: object) -> str:
@@ -105,8 +125,7 @@ def _command(level: str, lines: list[str], **properties: object) -> str:
         f"{key}={wording.printable(str(value)).translate(_PROPERTY_ESCAPES)}"
         for key, value in properties.items()
     )
-    message = "\n".join(map(wording.printable, lines))
-    return f"::{level} {pairs}::{message.translate(_ESCAPES)}\n"
+    return f"::{level} {pairs}::{_abridged(lines).translate(_ESCAPES)}\n"
 
 
 def _result(finding: Finding, report: Report, fingerprint: str) -> Json:
@@ -119,8 +138,12 @@ def _result(finding: Finding, report: Report, fingerprint: str) -> Json:
             {"id": index, "message": _message(related.label), **_location(related.location)}
             for index, related in enumerate(finding.related, 1)
         ],
-        "partialFingerprints": {"gradproof/v1": fingerprint},
-        "properties": {"parameters": finding.parameters},
+        # GitHub reads only the first of these keys.
+        "partialFingerprints": {
+            "primaryLocationLineHash": fingerprint,
+            "gradproof/v1": fingerprint,
+        },
+        "properties": {"parameters": finding.parameters, "step": finding.step},
     }
     replacements: dict[str, list[Json]] = {}
     for edit in finding.edits:
@@ -137,8 +160,7 @@ def _result(finding: Finding, report: Report, fingerprint: str) -> Json:
 
 def _message(text: str) -> Json:
     """Even plain SARIF text reads `[words](target)` as a link."""
-    plain = "\n".join(map(wording.printable, text.split("\n")))
-    return {"text": plain.replace("](", "\\](")}
+    return {"text": _abridged(text.split("\n")).replace("](", "\\](")}
 
 
 def _location(location: Location) -> Json:

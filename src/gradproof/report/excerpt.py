@@ -19,6 +19,8 @@ _TOKEN = re.compile(r"\w+|.", re.DOTALL)
 
 @dataclass(frozen=True)
 class Line:
+    """One numbered line of source."""
+
     number: int | None  # None stands for lines left out
     parts: list[Part]
     sign: str = ""  # "-" or "+" in a diff
@@ -30,6 +32,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Hunk:
+    """Neighbouring lines of one file, before and after a fix."""
+
     file: str
     lines: list[Line]
 

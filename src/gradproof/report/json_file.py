@@ -25,10 +25,19 @@ def dumps(report: Report, root: str) -> str:
     """`root` is the run's working directory, from which other formats count their paths."""
     header = {"schema": SCHEMA, "status": report.status, "version": __version__, "root": root}
     data: dict[str, Any] = header | dataclasses.asdict(report)
-    for parameter in data["parameters"]:  # JSON has no NaN and no infinity
-        norms = parameter["gradient_norms"]
-        norms[:] = [n if n is not None and math.isfinite(n) else None for n in norms]
-    return json.dumps(data, indent=2) + "\n"
+    for term in data["terms"]:
+        if not all(map(math.isfinite, term["shares"])):
+            term["shares"] = []  # shares of a norm that is not finite mean nothing
+    return json.dumps(_finite(data), indent=2) + "\n"
+
+
+def _finite(data: Any) -> Any:
+    """JSON has no NaN and no infinity, so they become null."""
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_finite(item) for item in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data
 
 
 def loads(content: bytes) -> tuple[Report, str]:
@@ -59,7 +68,7 @@ def _parse(content: bytes) -> Any:
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
-    """Build a `kind` from JSON data, as the annotations in report.py describe it."""
+    """Build a `kind` from JSON data, as the annotations in model.py describe it."""
 
     def require(condition: bool, expected: str) -> None:
         if not condition:

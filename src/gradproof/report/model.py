@@ -70,6 +70,7 @@ class Parameter:
     reached: bool  # some backward gave it a gradient
     gradient_norms: list[float | None] = field(default_factory=list)  # None: absent or not finite
     path: list[Related] = field(default_factory=list)  # from the parameter towards the loss
+    model: str | None = None  # the name of the outermost module that holds it
 
 
 @dataclass(frozen=True)

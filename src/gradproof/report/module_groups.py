@@ -6,11 +6,12 @@ import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gradproof.report.model import Parameter
+from gradproof.report.coverage import has_gradient
+from gradproof.report.model import Parameter, Report
 
 _SHORTEST_RANGE = 3
 _WORST_FIRST = ("starved", "updated", "reached", "idle", "frozen")
@@ -21,11 +22,13 @@ class Group:
     """Modules shown as one, under a label such as `decoder` or `layers.0-11`."""
 
     label: str
-    modules: tuple[str, ...]
+    modules: tuple[str, ...] = field(hash=False)  # there may be thousands
     is_mixed: bool  # unfolding it would show a difference
 
 
 class _Child(NamedTuple):
+    """One branch of the tree of dotted names."""
+
     name: str
     modules: list[str]
     likeness: Hashable  # numbered layers are alike if they hold the same kinds of module
@@ -40,7 +43,7 @@ class Row:
 
     @property
     def reached(self) -> int:
-        return sum(p.reached and p.state != "starved" for p in self.parameters)
+        return sum(map(has_gradient, self.parameters))
 
     @property
     def states(self) -> list[tuple[str, str]]:
@@ -51,9 +54,7 @@ class Row:
 
     def norms(self, columns: int) -> list[float | None]:
         """The gradient's norm step by step. A long run keeps the largest of each stretch."""
-        steps = itertools.zip_longest(*(p.gradient_norms for p in self.parameters))
-        known = [[n for n in step if n is not None and math.isfinite(n)] for step in steps]
-        norms = [math.hypot(*step) if step else None for step in known]
+        norms = combined([p.gradient_norms for p in self.parameters], joint_norm)
         if len(norms) <= columns:
             return norms
         bounds = [len(norms) * column // columns for column in range(columns + 1)]
@@ -68,6 +69,44 @@ class Row:
         return next((norm for norm in reversed(self.norms(steps)) if norm is not None), None)
 
 
+def combined(
+    series: Sequence[Sequence[float | None]], combine: Callable[[list[float]], float]
+) -> list[float | None]:
+    """One series from several: at each step, `combine` of the numbers that are known."""
+    steps = itertools.zip_longest(*series)
+    known = ([n for n in step if n is not None and math.isfinite(n)] for step in steps)
+    return [combine(step) if step else None for step in known]
+
+
+def joint_norm(norms: list[float]) -> float:
+    return math.hypot(*norms)
+
+
+def renamed(report: Report, rename: Callable[[str], str]) -> Report:
+    """The report with another name for each module, wherever it stands."""
+    course = report.course and replace(
+        report.course, modules=[replace(m, module=rename(m.module)) for m in report.course.modules]
+    )
+    return replace(
+        report,
+        parameters=[replace(p, module=rename(p.module)) for p in report.parameters],
+        flow=[replace(f, source=rename(f.source), target=rename(f.target)) for f in report.flow],
+        terms=[replace(term, modules=list(map(rename, term.modules))) for term in report.terms],
+        course=course,
+    )
+
+
+def with_readable_names(report: Report) -> Report:
+    """The layers of a bare `Sequential` are called 0, 1, 2. They get their model's name."""
+    models = {p.module: p.model for p in report.parameters}
+
+    def readable(name: str) -> str:
+        is_numbered = name.partition(".")[0].isdecimal()
+        return f"{models.get(name) or 'model'}.{name}" if is_numbered else name
+
+    return renamed(report, readable)
+
+
 def by_module(parameters: list[Parameter]) -> dict[str, list[Parameter]]:
     modules: dict[str, list[Parameter]] = {}
     for parameter in parameters:
@@ -79,20 +118,24 @@ def rows(parameters: list[Parameter], limit: int) -> list[Row]:
     """A table of at most `limit` rows."""
     modules = by_module(parameters)
     kinds = {name: frozenset(p.state for p in owned) for name, owned in modules.items()}
-    table = [
-        Row(group.label, [p for name in group.modules for p in modules[name]])
-        for group in fold(kinds, limit, limit)
-    ]
-    if len(table) <= limit:
-        return table
-    # Names without dots cannot be folded, so the least remarkable share the last row.
-    ranked = sorted(table, key=lambda row: row.states[0][0] in ("updated", "frozen"))
-    shown = {id(row) for row in ranked[: limit - 1]}
-    rest = [p for row in ranked[limit - 1 :] for p in row.parameters]
-    return [
-        *(row for row in table if id(row) in shown),
-        Row(f"({len(table) - len(shown)} more)", rest),
-    ]
+    groups = fold_to_fit(kinds, limit, limit, lambda name: not kinds[name] <= {"updated", "frozen"})
+    return [Row(g.label, [p for name in g.modules for p in modules[name]]) for g in groups]
+
+
+def fold_to_fit(
+    kinds: Mapping[str, Hashable],
+    limit: int,
+    mixed_limit: int,
+    is_remarkable: Callable[[str], bool],
+) -> list[Group]:
+    """Like `fold`, but names without dots fit too: the least remarkable share a last group."""
+    groups = fold(kinds, limit, mixed_limit)
+    if len(groups) <= mixed_limit:
+        return groups
+    ranked = sorted(groups, key=lambda group: not any(map(is_remarkable, group.modules)))
+    shown, hidden = set(ranked[: mixed_limit - 1]), ranked[mixed_limit - 1 :]
+    rest = tuple(name for group in hidden for name in group.modules)
+    return [*(g for g in groups if g in shown), Group(f"({len(hidden)} more)", rest, is_mixed=True)]
 
 
 def fold(kinds: Mapping[str, Hashable], limit: int, mixed_limit: int) -> list[Group]:
@@ -107,30 +150,49 @@ def fold(kinds: Mapping[str, Hashable], limit: int, mixed_limit: int) -> list[Gr
 
     if not kinds:
         return []
-    groups = _split(tuple(kinds), kinds)
+    groups = _halve(tuple(kinds), kinds)
+    if len(groups) == 1 or len(_children(tuple(kinds), kinds)) <= limit:
+        groups = list(_split(tuple(kinds), kinds))
     settled: set[Group] = set()
     while waiting := [g for g in groups if len(g.modules) > 1 and g not in settled]:
         first = min(map(rank, waiting))
-        chosen = {g: _split(g.modules, kinds) for g in waiting if rank(g) == first}
-        unfolded = [part for group in groups for part in chosen.get(group, [group])]
-        if len(unfolded) <= (limit if first[0] else mixed_limit):
-            groups = unfolded
-        else:
-            settled.update(chosen)
+        chosen = {group for group in waiting if rank(group) == first}
+        groups = _unfold(groups, chosen, kinds, limit if first[0] else mixed_limit)
+        settled |= chosen
     return groups
 
 
-def _split(modules: Sequence[str], kinds: Mapping[str, Hashable]) -> list[Group]:
+def _unfold(
+    groups: list[Group], chosen: set[Group], kinds: Mapping[str, Hashable], room: int
+) -> list[Group]:
+    """The groups with the chosen ones opened, as far as there is room."""
+    for divide in (_split, _halve):
+        parts = (divide(g.modules, kinds) if g in chosen else [g] for g in groups)
+        unfolded = list(itertools.islice(itertools.chain.from_iterable(parts), room + 1))
+        if len(unfolded) <= room:
+            return unfolded
+    return groups
+
+
+def _halve(modules: Sequence[str], kinds: Mapping[str, Hashable]) -> list[Group]:
+    """A long run of like layers as two ranges. Anything else stays whole."""
+    children = _children(modules, kinds)
+    middle = len(children) // 2
+    if middle < _SHORTEST_RANGE or len({child.likeness for child in children}) > 1:
+        return [_group(modules, kinds)]
+    halves = children[:middle], children[middle:]
+    return [_group([name for child in half for name in child.modules], kinds) for half in halves]
+
+
+def _split(modules: Sequence[str], kinds: Mapping[str, Hashable]) -> Iterator[Group]:
     """One group for each child of the modules' common parent, or for each run of like layers."""
     children = _children(modules, kinds)
-    groups = []
     for _, alike in itertools.groupby(children, lambda child: child.likeness):
         run = list(alike)
         if _SHORTEST_RANGE <= len(run) < len(children):
-            groups.append(_group([name for child in run for name in child.modules], kinds))
+            yield _group([name for child in run for name in child.modules], kinds)
         else:
-            groups += [_group(child.modules, kinds) for child in run]
-    return groups
+            yield from (_group(child.modules, kinds) for child in run)
 
 
 def _group(modules: Sequence[str], kinds: Mapping[str, Hashable]) -> Group:
@@ -141,8 +203,7 @@ def _group(modules: Sequence[str], kinds: Mapping[str, Hashable]) -> Group:
         label.append(f"{numbers[0]}-{numbers[-1]}")
         return Group(".".join(label), tuple(modules), is_mixed=False)
     is_mixed = len({kinds[name] for name in modules}) > 1
-    name = ".".join(label) or "(model)"
-    return Group(f"layer {name}" if name.isdecimal() else name, tuple(modules), is_mixed)
+    return Group(".".join(label) or "(model)", tuple(modules), is_mixed)
 
 
 def _children(modules: Sequence[str], kinds: Mapping[str, Hashable]) -> list[_Child]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gradproof.report.coverage import coverage
 from gradproof.report.model import Finding, Report
+from gradproof.report.paths import common_folder
 from gradproof.source.location import Location
 
 # Control characters, line separators, text-direction overrides and lone surrogates.
@@ -16,6 +19,7 @@ _UNPRINTABLE = re.compile(
 )
 _INSTALL_FOLDER = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _SEVERITIES = ("error", "warning", "note")
+_LEFT_OUT_IN_HEADLINE = 2
 
 
 def printable(text: str) -> str:
@@ -41,7 +45,11 @@ def place(location: Location) -> str:
 
 
 def size(norm: float | None) -> str:
-    return "-" if norm is None else "0" if norm == 0 else f"{norm:.1e}"
+    return "0" if norm == 0 else figure(norm, ".1e")
+
+
+def figure(number: float | None, style: str) -> str:
+    return format(number, style) if number is not None and math.isfinite(number) else "-"
 
 
 def without_traceback(report: Report) -> Report:
@@ -67,10 +75,15 @@ def ranks(finding: Finding) -> str:
     return f"only on {noun} {some([str(rank) for rank in finding.ranks], 8)}"
 
 
+def onset(finding: Finding) -> str:
+    """When the damage began. Empty for the first step, which is what a reader assumes."""
+    return f"began in step {finding.step}" if (finding.step or 0) > 1 else ""
+
+
 def evidence(finding: Finding, report: Report, limit: int | None = 6) -> list[str]:
     """What stands between a finding's source and its fix."""
     lines = [f"{related.label} at {place(related.location)}" for related in finding.related]
-    lines += finding.details
+    lines += filter(None, [onset(finding), *finding.details])
     if finding.parameters:
         lines.append(f"{harm(finding, report)}: {some(finding.parameters, limit)}")
     if finding.ranks:
@@ -79,31 +92,50 @@ def evidence(finding: Finding, report: Report, limit: int | None = 6) -> list[st
 
 
 def headline(report: Report) -> str:
-    """The verdict. It claims that the gradient flows only where that was seen."""
+    """The verdict, with what it does not cover."""
+    clauses = report.left_out[:_LEFT_OUT_IN_HEADLINE]
+    if more := len(report.left_out) - len(clauses):
+        clauses.append(f"{more:,} more left out")
+    if report.incomplete and report.status != "incomplete":
+        clauses.insert(0, report.incomplete)
+    link = ", but " if report.status == "clean" else ", and "
+    return _verdict(report) + (link + "; and ".join(clauses) if clauses else "")
+
+
+def not_seen(report: Report) -> list[str]:
+    """What the verdict does not cover, apart from what the headline has said."""
+    return [*report.left_out[_LEFT_OUT_IN_HEADLINE:], *report.unobserved]
+
+
+def _verdict(report: Report) -> str:
     match report.status:
         case "internal-error":
             return "gradproof failed and stopped watching, so there is no verdict"
         case "script-failed":
             return "the script failed, and no gradient fault explains why"
+        case "incomplete":
+            return f"no verdict, because {report.incomplete}"
         case "nothing-watched":
             return "nothing was checked: there was no backward pass and no optimizer step"
         case "findings":
             found = Counter(finding.severity for finding in report.findings if finding.fails)
             return "found " + " and ".join(count(n, kind) for kind, n in sorted(found.items()))
-    reached, trainable = coverage(report)
+    return _clean_verdict(report)
+
+
+def _clean_verdict(report: Report) -> str:
+    """It claims that the gradient flows only where that was seen."""
+    seen = coverage(report.parameters)
+    reached = len(seen.reached)
     if not reached:
         return "no findings"
-    if reached < trainable:
-        return f"no findings; the gradient flows to {reached:,} of {count(trainable, 'parameter')}"
-    noun = "parameter" if trainable == len(report.parameters) else "trainable parameter"
+    if seen.missed:
+        return f"no findings; the gradient flows to {reached:,} of {seen.expected:,} parameters"
+    noun = "parameter"
+    if reached < len(report.parameters):
+        noun = "trained parameter" if seen.idle_models else "trainable parameter"
     whom = f"the one {noun}" if reached == 1 else f"all {count(reached, noun)}"
     return f"the gradient flows to {whom}"
-
-
-def coverage(report: Report) -> tuple[int, int]:
-    """How many parameters get a gradient, and how many could."""
-    trainable = [p for p in report.parameters if p.state != "frozen"]
-    return sum(p.reached and p.state != "starved" for p in trainable), len(trainable)
 
 
 def facts(report: Report) -> list[str]:
@@ -116,3 +148,28 @@ def facts(report: Report) -> list[str]:
     if report.deliberate_stops:
         facts.append(f"{count(report.deliberate_stops, 'stop-gradient')} judged deliberate")
     return facts
+
+
+def unreached(report: Report) -> list[str]:
+    """The parameters that a clean verdict passes over, which no finding names."""
+    if report.status != "clean":
+        return []
+    seen = coverage(report.parameters)
+    names = {
+        "no finite, nonzero gradient seen": [parameter.name for parameter in seen.missed],
+        "not training": seen.idle_models,
+    }
+    return [f"{label}: {some(these, 3)}" for label, these in names.items() if these]
+
+
+def restored(report: Report, limit: int | None = 4) -> str:
+    """The files that were put back, and where the short run's versions are."""
+    files = some([file.path for file in report.restored], limit)
+    kept = [file.kept_at for file in report.restored if file.kept_at]
+    if len(kept) == 1:
+        return f"{files}; the short run's version is {kept[0]}"
+    if kept:
+        return (
+            f"{files}; the short run's versions are in {common_folder(kept) or some(kept, limit)}"
+        )
+    return files

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import networkx as nx  # type: ignore[import-untyped,unused-ignore]
@@ -20,7 +20,7 @@ _FOCUSED_CUTS = 2
 
 @dataclass(frozen=True)
 class Node:
-    """`kind` is a parameter state, or one of:
+    """A box in the picture. `kind` is a parameter state, or one of:
 
     mixed: partly starved.  plain: has no parameters.  more: stands for what was cropped.
     cut: blamed by a finding.  stop: a cut that is not.  loss.
@@ -29,7 +29,7 @@ class Node:
     kind: str
     label: str
     caption: str = ""
-    modules: tuple[str, ...] = ()
+    modules: tuple[str, ...] = field(default=(), hash=False)  # there may be thousands
     target: Node | None = None  # of a cut: one line may cut several roads
 
 
@@ -38,24 +38,35 @@ Graph: TypeAlias = Any  # a networkx.DiGraph of Nodes
 
 
 def road(report: Report) -> Graph:
-    owned = module_groups.by_module(report.parameters)
     faults = [flow for flow in report.flow if flow.cut and _is_blamed(flow.cut, report)]
-    named = {name for f in report.findings if f.fails for name in f.parameters}
-    suspects = [p.module for p in report.parameters if p.name in named and p.state != "frozen"]
-
+    nodes = _nodes(report, faults)
     graph = nx.DiGraph()
-    nodes = {LOSS: Node("loss", "loss")}
-    for group in _groups(report, faults):
-        row = module_groups.Row(
-            group.label, [p for name in group.modules for p in owned.get(name, [])]
-        )
-        inside = any({flow.source, flow.target} <= set(group.modules) for flow in faults)
-        node = _module_node(row, group.modules, has_cut=inside and len(group.modules) > 1)
-        nodes |= dict.fromkeys(group.modules, node)
-        graph.add_node(node)
-    graph.add_node(nodes[LOSS])
+    graph.add_nodes_from(nodes.values())
+    _connect(graph, nodes, report.flow, set(faults))
+    _light_up(graph, nodes[LOSS])
+    graph.remove_nodes_from([node for node in nx.isolates(graph) if node.kind == "frozen"])
+    cuts = [node for node in graph if node.kind == "cut"]
+    return _crop(graph, cuts[:_FOCUSED_CUTS] or [nodes[_last_harmed(report)]], nodes[LOSS])
 
-    for flow in report.flow:
+
+def _nodes(report: Report, faults: list[Flow]) -> dict[str, Node]:
+    """The node that stands for each module, and for the loss."""
+    owned = module_groups.by_module(report.parameters)
+    groups = _groups(report, faults)
+    group_of = {name: group for group in groups for name in group.modules}
+    cut_inside = {
+        group_of.get(f.source) for f in faults if group_of.get(f.source) is group_of.get(f.target)
+    }
+    nodes: dict[str, Node] = {}
+    for group in groups:
+        row = module_groups.Row(group.label, [p for m in group.modules for p in owned.get(m, [])])
+        has_cut = group in cut_inside and len(group.modules) > 1
+        nodes |= dict.fromkeys(group.modules, _module_node(row, group.modules, has_cut))
+    return nodes | {LOSS: Node("loss", "loss")}
+
+
+def _connect(graph: Graph, nodes: dict[str, Node], flows: list[Flow], faults: set[Flow]) -> None:
+    for flow in flows:
         source, target = nodes[flow.source], nodes[flow.target]
         if flow.cut is not None and (source != target or flow.source == flow.target):
             kind = "cut" if flow in faults else "stop"
@@ -64,14 +75,13 @@ def road(report: Report) -> Graph:
             nx.add_path(graph, [source, cut, target], kind=kind)
         elif source != target:
             graph.add_edge(source, target, kind="dead")
-    for node in list(graph):
-        if node.kind in ("updated", "reached") and not graph.out_degree(node):
-            graph.add_edge(node, nodes[LOSS], kind="unseen")  # there is a road: a gradient came
-    _light_up(graph)
-    graph.remove_nodes_from([node for node in nx.isolates(graph) if node.kind == "frozen"])
 
-    centre = [node for node in graph if node.kind == "cut"][:_FOCUSED_CUTS]
-    return _crop(graph, centre or [nodes[name] for name in suspects[-1:] or [LOSS]], nodes[LOSS])
+
+def _last_harmed(report: Report) -> str:
+    """The last module that a finding names, or else the loss."""
+    named = {name for f in report.findings if f.fails for name in f.parameters}
+    harmed = [p.module for p in report.parameters if p.name in named and p.state != "frozen"]
+    return harmed[-1] if harmed else LOSS
 
 
 def _groups(report: Report, cuts: list[Flow]) -> list[module_groups.Group]:
@@ -90,8 +100,11 @@ def _groups(report: Report, cuts: list[Flow]) -> list[module_groups.Group]:
     return groups
 
 
-def _light_up(graph: Graph) -> None:
+def _light_up(graph: Graph, loss: Node) -> None:
     """Mark the edges that carry a gradient. It passes through frozen modules on its way."""
+    for node in list(graph):
+        if node.kind in ("updated", "reached") and not graph.out_degree(node):
+            graph.add_edge(node, loss, kind="unseen")  # there is a road: a gradient came
     waiting = [node for node in graph if node.kind in ("updated", "reached", "mixed")]
     while waiting:
         for _, target, edge in graph.out_edges(waiting.pop(), data=True):
@@ -139,6 +152,10 @@ def _crop(graph: Graph, centre: list[Node], loss: Node) -> Graph:
     for below in (False, True):
         hidden = [node for node in graph if node not in kept and (node in downstream) == below]
         stand_ins |= dict.fromkeys(hidden, hidden[0] if len(hidden) == 1 else _more(hidden))
+    return _merged(graph, stand_ins)
+
+
+def _merged(graph: Graph, stand_ins: dict[Node, Node]) -> Graph:
     cropped = nx.DiGraph()
     cropped.add_nodes_from(stand_ins[node] for node in graph)
     for source, target, kind in graph.edges(data="kind"):

@@ -5,47 +5,28 @@ from __future__ import annotations
 import functools
 import itertools
 import keyword
-import math
 import re
-from dataclasses import dataclass, replace
 
 import jinja2
 from markupsafe import Markup
 
 from gradproof._version import __version__
-from gradproof.report import module_groups, wording
+from gradproof.report import course, module_groups, terms, wording
+from gradproof.report.coverage import coverage
 from gradproof.report.excerpt import Line, diff, excerpt, indent
+from gradproof.report.html.course_plot import plot
 from gradproof.report.html.flow_graph import road
 from gradproof.report.html.graph_layout import draw
 from gradproof.report.model import Report
+from gradproof.report.scale import Scale
 
 _ROWS = 40
+_TERM_GROUPS = 8
 _STEP_COLUMNS = 30
 _SYNTAX = re.compile(
     r"""(?P<comment>\#.*)|(?P<string>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
     rf"|(?P<number>\b\d[\w.]*)|(?P<keyword>\b(?:{'|'.join(keyword.kwlist)})\b)"
 )
-
-
-@dataclass(frozen=True)
-class Scale:
-    """A logarithmic colour scale between two powers of ten."""
-
-    low: int
-    high: int
-
-    @classmethod
-    def over(cls, rows: list[list[float | None]]) -> Scale | None:
-        powers = [math.log10(n) for row in rows for n in row if n and math.isfinite(n)]
-        if not powers:
-            return None
-        high = math.ceil(max(powers))
-        # Noise must not look like a pattern, nor one vanishing layer flatten all the others.
-        return cls(max(min(math.floor(min(powers)), high - 2), high - 10), high)
-
-    def percent(self, norm: float) -> int:
-        share = (math.log10(norm) - self.low) / (self.high - self.low)
-        return round(100 * min(max(share, 0), 1))
 
 
 def page(report: Report) -> str:
@@ -57,7 +38,7 @@ def fragment(report: Report) -> str:
 
 
 def _render(template: str, report: Report) -> str:
-    report, wrapper = _unwrapped(report)
+    report, wrapper = _unwrapped(module_groups.with_readable_names(report))
     rows = module_groups.rows(report.parameters, _ROWS)
     norms = [row.norms(_STEP_COLUMNS) for row in rows]
     columns = max(map(len, norms), default=0)
@@ -69,6 +50,8 @@ def _render(template: str, report: Report) -> str:
             wrapper=wrapper,
             drawing=draw(road(report)) if report.flow else None,
             rows=[(r, n + [None] * (columns - len(n))) for r, n in zip(rows, norms, strict=True)],
+            reaches=terms.matrix(report, _TERM_GROUPS) if report.terms else [],
+            plot=plot(report),
             scale=Scale.over(norms),
             steps=max((len(p.gradient_norms) for p in report.parameters), default=0),
         )
@@ -82,13 +65,7 @@ def _unwrapped(report: Report) -> tuple[Report, str]:
     if len(shared) < 2:
         return report, ""
     wrapper = ".".join(shared)
-
-    def inner(name: str) -> str:
-        return name.removeprefix(f"{wrapper}.")
-
-    parameters = [replace(p, module=inner(p.module)) for p in report.parameters]
-    flow = [replace(f, source=inner(f.source), target=inner(f.target)) for f in report.flow]
-    return replace(report, parameters=parameters, flow=flow), wrapper
+    return module_groups.renamed(report, lambda name: name.removeprefix(f"{wrapper}.")), wrapper
 
 
 @functools.cache
@@ -105,6 +82,9 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         version=__version__,
         wording=wording,
+        coverage=coverage,
+        terms=terms,
+        latest=course.latest,
         excerpt=excerpt,
         diff=diff,
         indent=indent,

@@ -22,6 +22,8 @@ _CI_COMMAND = re.compile(r"^([^\S\n]*:)(?=:)|(##(?:vso)?)(?=\[)", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Screen:
+    """Where text is going: a terminal, a pipe or a file."""
+
     width: int | None = None  # None for a pipe or a file: lines stay whole, for grep
     colour: bool = False
     encoding: str = "utf-8"

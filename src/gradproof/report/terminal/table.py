@@ -1,67 +1,114 @@
-"""The terminal's table of modules: what a clean run proved."""
+"""The terminal's tables of modules: what a clean run proved, and how a guarded run went."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from rich.text import Text
 
-from gradproof.report import module_groups, wording
-from gradproof.report.model import Parameter
+from gradproof.report import course, module_groups, wording
+from gradproof.report.model import Parameter, Report
+from gradproof.report.scale import Scale
 from gradproof.report.terminal.screen import Screen
 
 _BARS = "▁▂▃▄▅▆▇"  # a full block would run into the row above
+_ASCII_BARS = "_.-=+*#"
 _TREND_COLUMNS = 12
-_STATE = {
+_COURSE_COLUMNS = 16
+_STYLES = {
     "updated": "green",
     "reached": "cyan",
     "starved": "red",
     "frozen": "dim",
     "idle": "yellow",
+    "exploding": "bold red",
+    "vanishing": "bold yellow",
+    "stalled": "bold magenta",
 }
+_FIGURES = ("reached", "gradient", "update/weight")  # these are set to the right
 _GAP = "  "
 _SHORTEST_NAME = 10
 
+Columns = dict[str, list[Text]]  # the cells under each title
 
-def table(parameters: list[Parameter], screen: Screen, limit: int) -> Iterator[Text]:
+
+def parameter_table(parameters: list[Parameter], screen: Screen, limit: int) -> Iterator[Text]:
     rows = module_groups.rows(parameters, limit)
     columns = {
         "module": [screen.text(row.label) for row in rows],
         "reached": [Text(f"{row.reached}/{len(row.parameters)}") for row in rows],
         "gradient": [Text(wording.size(row.last_norm)) for row in rows],
         "by step": [screen.text(_trend(row.norms(_TREND_COLUMNS)), "blue") for row in rows],
-        "state": [
-            Text(", ").join(screen.text(words, _STATE[state]) for state, words in row.states)
-            for row in rows
-        ],
+        "state": [_states(row.states, screen) for row in rows],
     }
-    widths = {
+    has_trend = any(len(cell.plain.strip()) > 1 for cell in columns["by step"])
+    if _excess(columns, screen) > 0 or not has_trend or screen.safe(_BARS) != _BARS:
+        del columns["by step"]
+    return _laid_out(columns, screen, spare=("gradient", "reached"))
+
+
+def course_table(report: Report, screen: Screen, limit: int) -> Iterator[Text]:
+    """Each group's last sizes, and bars for the run, with a caret under each finding's step."""
+    tracks = course.tracks(report.course, limit) if report.course else []
+    if not (report.course and tracks):
+        return
+    steps, (first, last), marks = report.course.steps, course.span(report), course.marks(report)
+    width = min(_COURSE_COLUMNS, last - first + 1)
+    bounds = [first + (last + 1 - first) * column / width for column in range(width + 1)]
+
+    def bars(series: course.Series) -> Text:
+        return Text(_logarithmic(course.evenly(series, steps, bounds), screen), "blue")
+
+    columns = {
+        "module": [screen.text(track.label) for track in tracks],
+        "gradient": [Text(wording.size(course.latest(t.gradient_norms))) for t in tracks],
+        "by step": [bars(track.gradient_norms) for track in tracks],
+        "update/weight": [Text(wording.size(course.latest(t.update_ratios))) for t in tracks],
+        "by step ": [bars(track.update_ratios) for track in tracks],
+        "": [_states(list(track.trends.items()), screen) for track in tracks],
+    }
+    title = f"the run from step {first} to {last}"
+    yield from screen.wrap(Text(), Text(title, "bold") + Text(" (bars on a log scale)", "dim"))
+    if marks:
+        marked = {(step - first) * width // (last + 1 - first) for step in marks}
+        carets = Text("".join("^" if i in marked else " " for i in range(width)), "bold red")
+        for name, cells in columns.items():
+            cells.append(carets if name.startswith("by step") else Text())
+    yield from _laid_out(columns, screen, ("by step ", "update/weight", "by step", "gradient"))
+    if marks:
+        begun = wording.some([f"{rules} in step {step}" for step, rules in marks.items()], 4)
+        yield from screen.wrap(Text("^ ", "bold red"), screen.text(begun))
+
+
+def _states(states: list[tuple[str, str]], screen: Screen) -> Text:
+    return Text(", ").join(screen.text(words, _STYLES[state]) for state, words in states)
+
+
+def _laid_out(columns: Columns, screen: Screen, spare: tuple[str, ...]) -> Iterator[Text]:
+    """On a narrow screen the names are shortened, and then the `spare` columns go, in order."""
+    for title in spare:
+        if _excess(columns, screen) > max(_widths(columns)["module"] - _SHORTEST_NAME, 0):
+            del columns[title]
+    widths = _widths(columns)
+    if (excess := _excess(columns, screen)) > 0:
+        widths["module"] = max(widths["module"] - excess, _SHORTEST_NAME)
+    titles = [screen.text(title, "dim") for title in columns]
+    for *cells, last in [titles, *zip(*columns.values(), strict=True)]:
+        fitted = (_fit(c, widths[t], t in _FIGURES) for t, c in zip(columns, cells, strict=False))
+        yield from screen.wrap(Text(_GAP).join([*fitted, Text()]), last)
+
+
+def _widths(columns: Columns) -> dict[str, int]:
+    return {
         title: max(len(title), *(cell.cell_len for cell in cells))
         for title, cells in columns.items()
     }
 
-    def excess() -> int:
-        return sum(widths.values()) + len(_GAP) * (len(widths) - 1) - (screen.width or 10**6)
 
-    has_trend = any(len(cell.plain.strip()) > 1 for cell in columns["by step"])
-    if excess() > 0 or not has_trend or screen.safe(_BARS) != _BARS:
-        del widths["by step"]
-    for title in ("gradient", "reached"):
-        if excess() > max(widths["module"] - _SHORTEST_NAME, 0):
-            del widths[title]
-    if excess() > 0:
-        widths["module"] = max(widths["module"] - excess(), _SHORTEST_NAME)
-
-    def line(cells: dict[str, Text]) -> Text:
-        return Text(_GAP).join(
-            _fit(cells[title], width, title in ("reached", "gradient"))
-            for title, width in widths.items()
-        )
-
-    yield line({title: screen.text(title, "dim") for title in widths})
-    for index in range(len(rows)):
-        yield line({title: cells[index] for title, cells in columns.items()})
+def _excess(columns: Columns, screen: Screen) -> int:
+    """By how much the table is wider than the screen."""
+    width = sum(_widths(columns).values()) + len(_GAP) * (len(columns) - 1)
+    return width - (screen.width or width)
 
 
 def _fit(cell: Text, width: int, right: bool) -> Text:
@@ -75,6 +122,15 @@ def _fit(cell: Text, width: int, right: bool) -> Text:
 
 def _trend(norms: list[float | None]) -> str:
     """Bars from zero to the row's largest gradient."""
-    top = max((norm for norm in norms if norm and math.isfinite(norm)), default=0.0)
-    steps = len(_BARS) - 1
-    return "".join(_BARS[round(min(n / top, 1) * steps)] if n and top else " " for n in norms)
+    top = max(filter(None, norms), default=1.0)
+    return "".join(_bar(norm / top, _BARS) if norm else " " for norm in norms)
+
+
+def _logarithmic(sizes: course.Series, screen: Screen) -> str:
+    bars = _BARS if screen.safe(_BARS) == _BARS else _ASCII_BARS
+    scale = Scale.over([sizes])
+    return "".join(_bar(scale.fraction(size), bars) if size and scale else " " for size in sizes)
+
+
+def _bar(fraction: float, bars: str) -> str:
+    return bars[round(min(1, fraction) * (len(bars) - 1))]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from rich.text import Text
 
-from gradproof.report import wording
+from gradproof.report import course, module_groups, terms, wording
 from gradproof.report.excerpt import Line, diff, excerpt
 from gradproof.report.model import Finding, GradientPath, Report
 from gradproof.report.terminal.screen import Screen
-from gradproof.report.terminal.table import table
+from gradproof.report.terminal.table import course_table, parameter_table
 from gradproof.source.location import Location
 
 _FRAME = "bold blue"
@@ -20,24 +21,31 @@ _STATUS = {
     "clean": ("ok", "bold green"),
     "findings": ("failed", "bold red"),
     "script-failed": ("failed", "bold red"),
+    "incomplete": ("incomplete", "bold yellow"),
     "nothing-watched": ("unchecked", "bold yellow"),
     "internal-error": ("unchecked", "bold red"),
 }
 
 
 def full(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> Iterator[Text]:
-    """Tracebacks, findings, the table, and last the verdict, where the eye lands."""
+    """Tracebacks, findings, the tables, and last the verdict, where the eye lands."""
     yield from tracebacks(report, screen)
     for finding in wording.listed(report, verbose):
         yield from _finding(finding, report, screen, verbose)
         yield Text()
-    if report.parameters and (verbose or report.status == "clean"):
-        yield from table(report.parameters, screen, 60 if verbose else 12)
+    report = module_groups.with_readable_names(report)
+    rows = 60 if verbose else 12
+    has_table = report.parameters and (verbose or report.status == "clean")
+    sections = (
+        parameter_table(report.parameters, screen, rows) if has_table else [],
+        _terms(report, screen, None if verbose else 12),
+        course_table(report, screen, rows),
+        _unobserved(report, screen),
+    )
+    for lines in filter(None, map(list, sections)):
+        yield from lines
         yield Text()
-    if report.unobserved:
-        yield from _unobserved(report, screen)
-        yield Text()
-    yield from verdict(report, screen, "" if verbose else notes_hint)
+    yield from verdict(report, screen, "" if verbose else notes_hint, None if verbose else 4)
 
 
 def concise(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> Iterator[Text]:
@@ -45,9 +53,15 @@ def concise(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> I
     yield from tracebacks(report, screen)
     for finding in wording.listed(report, verbose):
         where = screen.text(f"{finding.location}: ", "bold")
-        yield where + _title(finding, screen) + screen.text(finding.message)
+        onset = f" ({onset})" if (onset := wording.onset(finding)) else ""
+        yield where + _title(finding, screen) + screen.text(finding.message + onset)
+    report = module_groups.with_readable_names(report)
+    # These lines don't start with a location, or an editor would list them as problems.
+    yield from (screen.text(f"loss: {line}") for line in terms.sentences(report))
+    for line in course.sentences(report.course) if report.course else []:
+        yield screen.text(f"over the run: {line}")
     yield from _unobserved(report, screen)
-    yield from verdict(report, screen, "" if verbose else notes_hint)
+    yield from verdict(report, screen, "" if verbose else notes_hint, None if verbose else 4)
 
 
 def tracebacks(report: Report, screen: Screen) -> Iterator[Text]:
@@ -56,7 +70,13 @@ def tracebacks(report: Report, screen: Screen) -> Iterator[Text]:
         yield Text()
 
 
-def verdict(report: Report, screen: Screen, notes_hint: str = "") -> Iterator[Text]:
+def verdict(
+    report: Report, screen: Screen, notes_hint: str = "", most_files: int | None = 4
+) -> Iterator[Text]:
+    """The last lines of a report, which are also shown when the rest goes to a file."""
+    if report.restored:
+        files = screen.text(wording.restored(report, most_files))
+        yield from screen.wrap(screen.text("put back: ", "bold cyan"), files)
     word, style = _STATUS[report.status]
     if report.status == "findings" and wording.listed(report)[0].severity == "warning":
         style = _SEVERITY["warning"]
@@ -65,8 +85,8 @@ def verdict(report: Report, screen: Screen, notes_hint: str = "") -> Iterator[Te
     facts = wording.facts(report)
     if notes := sum(not finding.fails for finding in report.findings):
         facts.append(wording.count(notes, "note") + (f" ({notes_hint})" if notes_hint else ""))
-    if facts:
-        yield from screen.wrap(Text(" " * len(lead)), screen.text(", ".join(facts), "dim"))
+    for line in filter(None, [", ".join(facts), *wording.unreached(report)]):
+        yield from screen.wrap(Text(" " * len(lead)), screen.text(line, "dim"))
 
 
 def gradient_path(path: GradientPath, screen: Screen) -> Iterator[Text]:
@@ -80,8 +100,21 @@ def gradient_path(path: GradientPath, screen: Screen) -> Iterator[Text]:
         yield from _snippet(step.location, step.label, style if stops else _FRAME, gutter, screen)
 
 
+def _terms(report: Report, screen: Screen, limit: int | None) -> Iterator[Text]:
+    if report.terms:
+        yield screen.text(f"the loss has {wording.count(len(report.terms), 'term')}", "bold")
+    described = terms.descriptions(report)
+    for term, reach, numbers in described[:limit]:
+        where = screen.text(f"{wording.place(term.location)}  ", _FRAME)
+        yield from screen.wrap(Text("  "), where + screen.text(terms.code(term), "bold"))
+        for line in filter(None, (reach, numbers)):
+            yield from screen.wrap(Text("    "), screen.text(line))
+    if limit and len(described) > limit:
+        yield screen.text(f"  and {len(described) - limit:,} more", "dim")
+
+
 def _unobserved(report: Report, screen: Screen) -> Iterator[Text]:
-    for blind_spot in report.unobserved:
+    for blind_spot in wording.not_seen(report):
         yield from screen.wrap(screen.text("not seen: ", "bold yellow"), screen.text(blind_spot))
 
 
@@ -142,38 +175,55 @@ def _fitted(
     lines: list[Line], style: str, gutter: int, screen: Screen
 ) -> Iterator[tuple[Text, int, int]]:
     """Each numbered line, cut to the screen around its mark, and the mark's start and length."""
-    texts, marks = [], []
-    for line in lines:
-        plain = _SIGN.get(line.sign, "")
-        marked = f"bold underline {plain}" if line.sign else style
-        pieces = [screen.text(text, marked if mark else plain) for text, mark in line.parts]
-        first = next((i for i, (_, mark) in enumerate(line.parts) if mark), 0)
-        start = sum(map(len, pieces[:first]))
-        texts.append(Text().join(pieces))
-        marks.append((start, start + len(pieces[first]) if pieces else 0))
-
+    styled = [_styled(line, style, screen) for line in lines]
     room = screen.width and screen.width - gutter - 3
-    skip = 0
-    if room and any(text.cell_len > room for text in texts):
-        # Indentation goes first. More goes only if the mark would otherwise be out of sight.
-        indents = [len(t.plain) - len(t.plain.lstrip()) for t in texts if t.plain.strip()]
-        start, end = marks[0]
-        indent = min(indents, default=0)
-        hidden = texts[0][indent:end].cell_len > room - 3
-        skip = max(indent, start - room // 4) if hidden else indent
-
-    for line, text, (start, end) in zip(lines, texts, marks, strict=True):
+    skip = _columns_to_skip(styled, room) if room else 0
+    for line, marked in zip(lines, styled, strict=True):
         if line.number is None:
             yield screen.text("...", _FRAME), 0, 0
             continue
-        dots = screen.text("..." if text.plain[:skip].strip() else "", "dim")
-        offset = dots.cell_len + text[skip : max(start, skip)].cell_len
-        length = text[max(start, skip) : max(end, skip)].cell_len
-        shown = dots + text[skip:]
-        if room and shown.cell_len > room:
-            shown.truncate(room - 3)
-            shown.append("...", "dim")
-            offset, length = min(offset, room - 1), max(min(length, room - offset), 1)
         frame = f"bold {_SIGN[line.sign]}" if line.sign else _FRAME
         number = screen.text(f"{line.number:{gutter}} {line.sign or '|'} ", frame)
+        shown, offset, length = _cropped(marked, skip, room)
         yield number + shown, offset, length
+
+
+class _Marked(NamedTuple):
+    """A line of code in its colours, and the characters that its first mark covers."""
+
+    text: Text
+    start: int
+    end: int
+
+
+def _styled(line: Line, style: str, screen: Screen) -> _Marked:
+    plain = _SIGN.get(line.sign, "")
+    marked = f"bold underline {plain}" if line.sign else style
+    pieces = [screen.text(text, marked if mark else plain) for text, mark in line.parts]
+    first = next((i for i, (_, mark) in enumerate(line.parts) if mark), 0)
+    start = sum(map(len, pieces[:first]))
+    return _Marked(Text().join(pieces), start, start + len(pieces[first]) if pieces else 0)
+
+
+def _columns_to_skip(lines: list[_Marked], room: int) -> int:
+    """Indentation goes first. More goes only if the mark would otherwise be out of sight."""
+    if all(line.text.cell_len <= room for line in lines):
+        return 0
+    texts = [line.text.plain for line in lines]
+    indent = min((len(text) - len(text.lstrip()) for text in texts if text.strip()), default=0)
+    text, start, end = lines[0]
+    return max(indent, start - room // 4) if text[indent:end].cell_len > room - 3 else indent
+
+
+def _cropped(line: _Marked, skip: int, room: int | None) -> tuple[Text, int, int]:
+    """What there is room for after `skip` characters, and the mark's start and length in cells."""
+    text, start, end = line
+    dots = Text.assemble(("..." if text.plain[:skip].strip() else "", "dim"))
+    offset = dots.cell_len + text[skip : max(start, skip)].cell_len
+    length = text[max(start, skip) : max(end, skip)].cell_len
+    shown = dots + text[skip:]
+    if room and shown.cell_len > room:
+        shown.truncate(room - 3)
+        shown.append("...", "dim")
+        offset, length = min(offset, room - 1), max(min(length, room - offset), 1)
+    return shown, offset, length
