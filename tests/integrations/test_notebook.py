@@ -1,6 +1,7 @@
 """The magic, in a real Jupyter kernel."""
 
 import re
+import textwrap
 from types import SimpleNamespace
 
 import pytest
@@ -28,8 +29,12 @@ def cell(tmp_path_factory):
         def data(kind):
             return [m["content"]["data"] for m in messages if m["msg_type"] == kind]
 
+        printed = "".join(m["content"]["text"] for m in messages if m["msg_type"] == "stream")
         return SimpleNamespace(
-            **reply["content"], shown=data("display_data"), values=data("execute_result")
+            **reply["content"],
+            printed=printed,
+            shown=data("display_data"),
+            values=data("execute_result"),
         )
 
     try:
@@ -66,6 +71,33 @@ def test_flags_and_a_clean_cell(cell):
     assert "The gradient flows to all 8 parameters" in report["text/html"]
     assert "2 steps watched" in report["text/plain"]
     assert "ok: " in cell("%%gradproof --ignore graph-cut\n" + FAULTY).shown[0]["text/plain"]
+
+
+def test_a_semicolon_silences_the_value_and_not_the_report(cell):
+    result = cell("%%gradproof\n" + FIXED + "6 * 7;  # quiet")
+    assert (len(result.shown), result.values) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("head", "indent"),
+    [
+        ("%%gradproof\n", "    "),
+        ("%%gradproof\n%%time\n", ""),
+        ("%%gradproof\n\n%%time\n\n", "  "),
+        ("%%time\n%%gradproof\n", ""),
+    ],
+)
+def test_an_indented_or_timed_cell_keeps_its_lines_its_names_and_its_value(cell, head, indent):
+    result = cell(head + textwrap.indent(FAULTY + f"answer = {len(head)}\nanswer", indent))
+    line = CUT_LINE + head.count("\n")
+    assert f"Cell In[{result.execution_count}]:{line}:" in result.shown[0]["text/plain"]
+    assert result.values == cell("answer").values == [{"text/plain": str(len(head))}]
+    assert ("Wall time" in result.printed) == ("%%time" in head)
+
+
+def test_another_cell_magic_may_be_nested(cell):
+    result = cell("%%gradproof\n%%capture\n" + FAULTY + "print('hidden')")
+    assert (result.status, result.printed) == ("ok", "")
 
 
 def test_a_cell_that_raises_still_fails_and_still_reports(cell):

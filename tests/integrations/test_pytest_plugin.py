@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -48,6 +49,7 @@ def test_misspelt(): pass
 
 class Case(unittest.TestCase):
     def test_unittest(self): train(True)
+    def test_unittest_fails(self): train(True); self.assertEqual(3, 4)
 """
 FLAGS = [
     "-rA",
@@ -58,7 +60,14 @@ FLAGS = [
     "-p",
     "xdist.plugin",
 ]
-WATCHED = {"test_broken", "test_own_failure", "test_on", "test_on_again", "test_unittest"}
+WATCHED = {
+    "test_broken",
+    "test_own_failure",
+    "test_on",
+    "test_on_again",
+    "test_unittest",
+    "test_unittest_fails",
+}
 
 
 @pytest.fixture
@@ -81,12 +90,20 @@ def test_the_flag_fails_the_tests_that_have_findings(project, workers):
     assert outcomes(result, "XFAIL") == {"test_known"}
     assert outcomes(result, "ERROR") == {"test_misspelt"}
     assert "--> test_it.py:13:" in result.out
-    assert re.search(r"assert 1 == 2.*Captured gradproof call -.*error\[", result.out, re.DOTALL)
+    failures = re.split(r"^_+ \S+ _+$", result.out, flags=re.MULTILINE)
+    for own in ("assert 1 == 2", "3 != 4"):
+        failure = next(text for text in failures if own in text)
+        assert re.search(r"Captured gradproof call -+\nerror\[graph-cut", failure)
 
 
 def test_without_the_flag_only_marked_tests_are_watched(project):
     result = forked("pytest", *FLAGS, cwd=project)
-    assert outcomes(result, "FAILED") == {"test_own_failure", "test_on", "test_on_again"}
+    assert outcomes(result, "FAILED") == {
+        "test_own_failure",
+        "test_unittest_fails",
+        "test_on",
+        "test_on_again",
+    }
 
 
 def test_settings_apply_and_a_mistake_in_them_stops_the_run(project):
@@ -97,6 +114,22 @@ def test_settings_apply_and_a_mistake_in_them_stops_the_run(project):
     code, _, err = forked("pytest", *FLAGS, "--gradproof", cwd=project)
     assert code == pytest.ExitCode.USAGE_ERROR
     assert "did you mean 'ignore'?" in err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("old", ["pytest==6.2.5 pluggy==0.13.1", "pytest==7.4.4 pluggy==1.0.0"])
+def test_an_old_pytest_and_pluggy(tmp_path, old):
+    (tmp_path / "test_it.py").write_text(TESTS)
+    if fresh("-m", "pip", "install", "--target", tmp_path / "old", *old.split()).code:
+        pytest.skip(f"pip could not install {old}")
+    path = os.pathsep.join([str(tmp_path / "old"), os.environ.get("PYTHONPATH", "")])
+    flags = ["-rA", "-p", "gradproof.integrations.pytest_plugin", "--gradproof", "test_it.py"]
+    result = fresh(
+        "-m", "pytest", *flags, cwd=tmp_path, PYTHONPATH=path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
+    )
+    assert f"pluggy-{old.rpartition('=')[2]}" in result.out
+    assert outcomes(result, "FAILED") == WATCHED, result.out
+    assert outcomes(result, "XFAIL") == {"test_known"}
 
 
 def test_the_installed_plugin_imports_nothing_when_off(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import re
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NoReturn
@@ -18,16 +19,27 @@ from gradproof.watcher import Watcher
 
 __all__ = ["load_ipython_extension"]
 
+_TIME_MAGIC = re.compile(r"\s*%%time\b(.*)\n")
+
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a bad option as IPython's own magics do."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"%%gradproof: {message}")
 
 
 @dataclass(frozen=True)
 class _Cell:
+    """A cell's compiled body."""
+
     statements: CodeType
     result: CodeType  # the last expression, whose value a notebook shows
+
+    def run(self, shell: Any) -> Any:
+        __tracebackhide__ = True  # IPython leaves such frames out of the cell's traceback
+        exec(self.statements, shell.user_global_ns, shell.user_ns)
+        return eval(self.result, shell.user_global_ns, shell.user_ns)
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -44,7 +56,9 @@ def load_ipython_extension(shell: Any) -> None:
             settings = config.load().with_flags(options.select, options.ignore)
         except config.SettingsError as error:
             raise UsageError(f"%%gradproof: {error}") from None
-        code = _compile(shell, line, cell)
+        timing = _TIME_MAGIC.match(cell)
+        above = _lines_above(shell, cell) + (timing[0].count("\n") if timing else 0)
+        code = _compile(shell, cell[timing.end() :] if timing else cell, above)
 
         def show(report: Any) -> None:
             report = without_traceback(report)
@@ -52,10 +66,13 @@ def load_ipython_extension(shell: Any) -> None:
                 shell.user_ns[options.report] = report
             display(report)
 
-        __tracebackhide__ = True  # IPython leaves such frames out of the cell's traceback
+        __tracebackhide__ = True
         with Watcher(options.steps or settings.steps, on_report=show, settings=settings):
-            exec(code.statements, shell.user_global_ns, shell.user_ns)
-            return eval(code.result, shell.user_global_ns, shell.user_ns)
+            if not timing:
+                return code.run(shell)
+            # Given the body as text, %%time would compile it with no source to point at.
+            names = {"code": code, "shell": shell}
+            return shell.find_cell_magic("time")(timing[1].strip(), "code.run(shell)", names)
 
     shell.register_magic_function(gradproof, "cell")
 
@@ -71,15 +88,22 @@ def _parse(line: str) -> argparse.Namespace:
     return options
 
 
-def _compile(shell: Any, line: str, cell: str) -> _Cell:
+def _lines_above(shell: Any, cell: str) -> int:
+    """How many lines the editor shows above the body: our own, and any magics around it."""
+    typed: str = shell.history_manager.input_hist_raw[-1]
+    return typed.count("\n", 0, max(typed.rfind(cell.rstrip()), 0)) or 1
+
+
+def _compile(shell: Any, body: str, lines_above: int) -> _Cell:
     """Compile the body under the cell's own number, with the lines that the editor shows."""
-    source = shell.transform_cell(f"# %%gradproof {line}\n{cell}")
+    blank_lines = body.count("\n", 0, len(body) - len(body.lstrip()))  # IPython drops these
+    source = "\n" * (lines_above + blank_lines) + shell.transform_cell(body)
     number = len(shell.history_manager.input_hist_raw) - 1
     # A kernel names the file after `raw_code`. The number keeps two runs of one cell apart.
     file = shell.compile.cache(source, number, raw_code=f"{source}#{number}")
     module = shell.transform_ast(shell.compile.ast_parse(source, file))
+    result = ast.parse("None", mode="eval")
     has_result = module.body and isinstance(module.body[-1], ast.Expr)
-    result = (
-        ast.Expression(module.body.pop().value) if has_result else ast.parse("None", mode="eval")
-    )
+    if has_result and not shell.displayhook.semicolon_at_end_of_expression(source):
+        result = ast.Expression(module.body.pop().value)
     return _Cell(shell.compile(module, file, "exec"), shell.compile(result, file, "eval"))
