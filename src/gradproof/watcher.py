@@ -37,6 +37,7 @@ class Watcher:
         self._on_step = on_step
         self._on_report = on_report
         self._session = Session(self._progressed, self.stop, eager)
+        self._ends_program = False  # the runner stops the script when watching ends
         self._started = False
         self._steps = 0
         self._report: Report | None = None
@@ -67,6 +68,8 @@ class Watcher:
             return
         if isinstance(error, Exception):
             self._session.crashed(error)
+        if self._ends_program and error is None:
+            self._session.context.safely(self._session.derivatives.finish)
         self._session.stop()
         self._report = self._summarise()
         if self._report.internal_error is not None:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -21,6 +23,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 MISSING: list[str] = []
+FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 def lookup(path: str, root: Any = torch) -> Any:
@@ -264,6 +267,36 @@ def is_compiled(node: Any) -> bool:
 def custom_function(node: Any) -> type | None:
     """The `autograd.Function` that made this node, if one did."""
     return getattr(node, "_forward_cls", None)
+
+
+def parts_of(function: Any) -> tuple[str, list[str], Any]:
+    """A custom Function's name, the names of its arguments, and its backward."""
+    if is_operator(function):
+        forward, backward = (_closed_over(m) for m in (function.forward, function.backward))
+        names = [argument.name for argument in forward["op"]._schema.arguments]
+        is_flattened = "apply" in vars(function)  # It takes lists of tensors.
+        return forward["op"].name(), [] if is_flattened else names, backward["info"]._backward_fn
+    names = list(inspect.signature(function.forward).parameters)
+    base = torch.autograd.Function
+    backward = function.vjp if function.backward is base.backward else function.backward
+    return function.__name__, names[function.setup_context is base.setup_context :], backward
+
+
+def is_operator(function: type) -> bool:
+    """Is this the Function that `torch.library` makes for an operator with a backward?"""
+    return function.__name__.startswith("GeneratedBackwardFor_")
+
+
+def _closed_over(function: Any) -> dict[str, Any]:
+    found = dict(inspect.getclosurevars(function).nonlocals)
+    inner = found.get("orig_forward") or found.get("orig_backward")
+    return _closed_over(inner) if inner else found
+
+
+def run_node(node: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    """Call a custom backward without the engine, which refuses to run in some forks."""
+    found = node.apply(*gradients)
+    return tuple(found) if isinstance(found, tuple | list) else (found,)
 
 
 def leaf_of(node: Any) -> torch.Tensor | None:

@@ -34,7 +34,8 @@ class Session:
         self.context = context = Context(self.trace, self._progressed, self._abort)
         self._mode = context.mode = Mode(context)
         steps = StepHooks(context, [])
-        context.patches = [*wrappers.patches(context, steps, Derivatives(context)), steps]
+        self.derivatives = Derivatives(context)
+        context.patches = [*wrappers.patches(context, steps, self.derivatives), steps]
         self._compiled = Compiled(context, eager)
 
     @property

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,6 +14,7 @@ from gradproof._torch import trees
 BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
 EPSILON = 2.0 ** -BITS[torch.float64]
 
+PIECE = 1 << 16  # so many elements stay in the processor's cache
 _POOL = 100_003  # a prime, so that repeats never line up with the rows of a tensor
 
 
@@ -62,11 +67,11 @@ def nudge(tensor: Tensor, keep: int, seed: int) -> None:
     values.mul_(1 + scramble(values, seed).sign() * 2.0**-keep)
 
 
-def noise(like: Tensor, seed: int, size: float = 1.0) -> Tensor:
-    """Float64 noise, shaped like a real tensor. No element is near zero, so none goes untested."""
+def noise(like: Tensor, seed: int, size: float = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
+    """Noise, shaped like a real tensor. No element is near zero, so none goes untested."""
     generator = torch.Generator().manual_seed(seed)
     count = like.numel()
-    pool = torch.rand(min(count, _POOL), generator=generator, dtype=torch.float64, device="cpu")
+    pool = torch.rand(min(count, _POOL), generator=generator, dtype=dtype, device="cpu")
     pool = (2 * pool - 1).to(like.device)
     pool = (pool + pool.sign() / 2) * size
     if count > _POOL:  # Drawing a number per weight would cost more than running the model.
@@ -90,6 +95,42 @@ def typical(tensor: Tensor) -> float:
 def largest(tensor: Tensor) -> float:
     """The largest finite absolute value; 0 if there is none."""
     return float(tensor.abs().nan_to_num(0.0, 0.0).max()) if tensor.numel() else 0.0
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """In at least float32, where sums and differences of 16-bit numbers are exact enough."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def norm(tensor: Tensor) -> float:
+    """The L2 norm of the elements that are finite and don't stand for infinity."""
+    return float(wide(tensor).where(tensor.abs() < 1e30, 0).norm())
+
+
+def dot(a: Tensor, b: Tensor) -> float:
+    return float(torch.dot(a.reshape(-1), b.reshape(-1)))
+
+
+def project(pairs: Iterable[tuple[Tensor | None, Tensor]]) -> tuple[float, float]:
+    """The sum of gradient times move, and the norm of its terms."""
+    total = squares = 0.0
+    for gradient, move in pairs:
+        if gradient is not None:
+            pieces = (tensor.reshape(-1).split(PIECE) for tensor in (gradient, move))
+            for slopes, moves in zip(*pieces, strict=True):
+                terms = slopes.double() * moves
+                total += float(terms.sum())
+                squares += dot(terms, terms)
+    return total, math.sqrt(squares)
+
+
+def same_shapes(a: Mapping[Any, Tensor], b: Mapping[Any, Tensor]) -> bool:
+    return a.keys() == b.keys() and all(a[key].shape == b[key].shape for key in a)
+
+
+def resemble(a: Mapping[Any, Tensor], b: Mapping[Any, Tensor]) -> bool:
+    """Have they the same shapes, and are they finite in the same places?"""
+    return same_shapes(a, b) and all(torch.equal(a[k].isfinite(), b[k].isfinite()) for k in a)
 
 
 def difference(a: Tensor, b: Tensor) -> Tensor:

@@ -104,6 +104,7 @@ class _Run:
             self.steps, self._stepped, self._watched, eager=self.eager, settings=self.settings
         )
         self.watcher._trace.whole_script = True
+        self.watcher._ends_program = not self.keep_going
         self.watcher.start()
 
     def _stepped(self, step: int) -> None:

@@ -249,6 +249,24 @@ class NonFinite:
 
 
 @dataclass(frozen=True)
+class Mismatch:
+    """How a custom backward's gradient for one argument differs from the forward's slope."""
+
+    place: int  # of the argument
+    measured: float  # along one direction
+    claimed: float
+    gap: float  # over all directions, relative to the larger of the two
+    factor: float | None  # set if the backward is off by one constant factor
+    is_flat: bool  # the forward is piecewise constant
+    is_smooth: bool  # it has no kinks or jumps nearby
+    is_identity: bool
+    is_absent: bool  # the backward gives None, or zeros
+    passes_through: bool  # it returns the gradient that it is given
+    ignores_upstream: bool
+    is_linear: bool  # in the gradient that it is given
+
+
+@dataclass(frozen=True)
 class Derivative:
     """A custom backward that disagrees with its forward."""
 
@@ -256,11 +274,7 @@ class Derivative:
     backward: tuple[Instruction, ...]  # every instruction of the backward method
     site: Site
     argument: str
-    expected: float
-    got: float
-    ratio: float | None  # set if the backward is off by one constant factor
-    excuse: str = ""  # why it may be meant
-    ignores_upstream: bool = False
+    mismatch: Mismatch
 
 
 @dataclass

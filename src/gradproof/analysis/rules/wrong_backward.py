@@ -1,10 +1,11 @@
 """A custom `autograd.Function` has a backward that is not the derivative of its forward.
 
-PyTorch takes the backward on trust. gradproof calls the Function again, once per class, on float64
-copies of the real inputs, and compares it with finite differences along random directions. The
-random state is put back. A Function that keeps state, talks to other processes, is given callables
-or comes from a library is not called again, and is listed as unobserved. A difference under 2%
-passes; `gradproof.verify` is stricter.
+PyTorch takes the backward on trust, and so it does for a `torch.library` operator. gradproof calls
+each again on copies of the real arguments, in their own precision, and compares the backward with
+differences of the forward. That happens in a forked process which can change nothing. What can't
+run there, such as a CUDA kernel, is checked once `gradproof run` has stopped the script. The rest
+is listed as not seen: a Function that is random, writes files, talks to other processes or is given
+modules. A difference under 2%, or a factor within 1%, passes; `gradproof.verify` is stricter.
 
 Bad:
 
@@ -49,7 +50,8 @@ Cube.apply(weight).sum().backward()
 ```
 
 Deliberate, and a note: a forward that is piecewise constant or the identity (surrogate gradients,
-gradient reversal), and a backward that passes the gradient straight through or clips it.
+gradient reversal), and a backward that passes the gradient straight through or clips it. In an
+installed library, so is a backward that gives no gradient, or whose forward has kinks or jumps.
 """
 
 from __future__ import annotations
@@ -59,34 +61,79 @@ from collections.abc import Iterator
 
 from gradproof.analysis.evidence.analysis import Analysis, also, at
 from gradproof.report import Finding
-from gradproof.source import syntax
+from gradproof.source import files, syntax
 from gradproof.source.location import Location
-from gradproof.source.sites import Instruction
+from gradproof.source.sites import Instruction, Site
+from gradproof.trace.records import Derivative, Mismatch
+
+_TOLERANCE = 0.02  # iterative solvers and approximations are seldom better than this
+_FACTOR_TOLERANCE = 0.01
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
+    by_function: dict[tuple[str, Site], list[Derivative]] = {}
     for found in analysis.trace.derivatives:
-        details = [
-            f"along a random direction of {found.argument}, the forward's slope is "
-            f"{found.expected:.4g} and the backward gives {found.got:.4g}"
-        ]
-        fix = "derive it again, and return the gradients in the order of forward's arguments"
-        if found.ignores_upstream:
-            fix = "multiply the derivative by the incoming gradient"
-        elif found.ratio:
-            fix = f"it is {found.ratio:.4g} times the derivative everywhere: look for a constant"
-        if found.excuse:
-            details.append(f"probably meant: {found.excuse}")
-        yield Finding(
-            "wrong-backward",
-            "note" if found.excuse else "error",
-            f"the backward of {found.function} is not the derivative of its forward",
-            f"{fix}; check it with gradproof.verify",
-            _last_return(found.backward),
-            related=also("it is applied", found.site),
-            label=f"the gradient for {found.argument} is off",
-            details=details,
-        )
+        if found.mismatch.gap > (_FACTOR_TOLERANCE if found.mismatch.factor else _TOLERANCE):
+            by_function.setdefault((found.function, found.site), []).append(found)
+    for arguments in by_function.values():
+        # If the gradient of one argument is a surrogate, the others follow from that surrogate.
+        found = min(arguments, key=lambda d: (not d.mismatch.is_flat, d.mismatch.is_absent))
+        yield _finding(found, _excuse(found))
+
+
+def _finding(found: Derivative, excuse: str) -> Finding:
+    mismatch, backward = found.mismatch, _last_return(found.backward)
+    details = [
+        f"along one direction of {found.argument}, the forward's slope is "
+        f"{mismatch.measured:.4g} and the backward gives {mismatch.claimed:.4g}"
+    ]
+    if excuse:
+        details.append(f"probably meant: {excuse}")
+    fix, location = f"{_fix(mismatch)}; check it with gradproof.verify", backward
+    related = also("it is applied", found.site)
+    if _is_installed(found):
+        fix = "update the library or use a plain PyTorch version; check it with gradproof.verify"
+        location, related = at(found.site), also("the library's backward", backward)
+    return Finding(
+        "wrong-backward",
+        "note" if excuse else "error",
+        f"the backward of {found.function} is not the derivative of its forward",
+        f"nothing, if that is meant; otherwise {fix}" if excuse else fix,
+        location,
+        related=related,
+        label=f"the gradient for {found.argument} is off",
+        details=details,
+    )
+
+
+def _fix(mismatch: Mismatch) -> str:
+    if mismatch.ignores_upstream:
+        return "multiply the derivative by the incoming gradient"
+    if mismatch.factor:
+        return f"it is {mismatch.factor:.3g} times the derivative everywhere: look for a constant"
+    return "derive it again, and return the gradients in the order of forward's arguments"
+
+
+def _excuse(found: Derivative) -> str:
+    """The well-known pattern, if any, in which a backward is not the derivative."""
+    mismatch = found.mismatch
+    if mismatch.is_flat:
+        return "its forward is piecewise constant, so the backward is a surrogate"
+    if mismatch.is_identity:
+        return "its forward is the identity, so it is there to change the gradient"
+    if mismatch.passes_through:
+        return "it passes the gradient straight through"
+    if not (mismatch.is_linear or mismatch.ignores_upstream):
+        return "it clips or filters the gradient"
+    if _is_installed(found) and mismatch.is_absent:
+        return "the library treats this argument as a constant"
+    if _is_installed(found) and not mismatch.is_smooth:
+        return "its forward has kinks or jumps, so the library's backward may be a surrogate"
+    return ""
+
+
+def _is_installed(found: Derivative) -> bool:
+    return files.is_library(found.backward[0].file)
 
 
 def _last_return(instructions: tuple[Instruction, ...]) -> Location:

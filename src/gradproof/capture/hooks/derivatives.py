@@ -1,212 +1,193 @@
-"""Compares a custom backward with finite differences of its forward, on copies of real inputs."""
+"""Has each custom backward measured once, where running it again can't affect the program.
+
+That is in a sealed fork, on the CPU. What can't run there, such as a CUDA kernel, waits with
+copies of its arguments for `finish`, and until then is listed as not seen.
+"""
 
 from __future__ import annotations
 
 import inspect
-import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from gradproof._torch.operations import tensors_in
-from gradproof.capture.forward.recorder import Call
-from gradproof.capture.hooks import purity
+from gradproof._torch import private, trees
 from gradproof.capture.hooks.context import Context
+from gradproof.numeric.errors import Inconclusive
+from gradproof.numeric.rerun import sealed_fork
+from gradproof.numeric.verification.custom_backward import FunctionCall, Measurement, measure
 from gradproof.source import files
-from gradproof.source.sites import instructions_of
-from gradproof.trace.records import Derivative
+from gradproof.source.sites import Site, instructions_of
+from gradproof.trace.records import Derivative, Mismatch
 
-_ATTEMPTS = 3  # calls of one class, while its inputs happen to sit on a kink
-_TOLERANCE = 0.02  # iterative solvers and approximations are seldom better than this
-_STEP = {torch.float64: 1e-6, torch.float32: 3e-3}
+_ATTEMPTS = 3  # a later call may have other values, or find its caches filled
+_CLASSES_PER_BACKWARD = 8  # some programs make a new class for every call
+_SECONDS = 20.0  # for one Function
+_SECONDS_IN_ALL = 60.0
+
+
+@dataclass
+class _Subject:
+    """A custom Function, as the report names it."""
+
+    name: str
+    arguments: list[str]
+    backward: CodeType
+    site: Site
+    attempts_left: int = _ATTEMPTS
+    listed_as: str = ""
+
+    def argument(self, place: int) -> str:
+        return self.arguments[place] if place < len(self.arguments) else f"argument {place}"
 
 
 class Derivatives:
+    """Fills `trace.derivatives`, and lists the Functions that could not be measured."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._attempts: dict[type, int] = {}
+        self._subjects: dict[type, _Subject | None] = {}
+        self._classes: Counter[CodeType] = Counter()
+        self._waiting: list[tuple[_Subject, FunctionCall, list[torch.device]]] = []
+        self._seconds_left = _SECONDS_IN_ALL
 
-    def check(self, function: Any, call: Call) -> None:
-        attempts = self._attempts.get(function, 0)
-        if attempts >= _ATTEMPTS or not any(value.in_graph for value in call.inputs):
+    def applied(
+        self, function: Any, apply: Callable[..., Any], args: Any, result: Any, frame: FrameType
+    ) -> None:
+        """The program has just made this call."""
+        known = self._subjects.get(function)
+        if function in self._subjects and not (known and known.attempts_left):
             return
-        self._attempts[function] = _ATTEMPTS
-        trace = self._context.trace
-        backward = getattr(inspect.unwrap(function.backward), "__code__", None)
-        if backward is None or function.__module__.startswith(("torch.", "gradproof.")):
+        outputs = [output for output in trees.tensors(result) if output.requires_grad]
+        live = [place for place, a in enumerate(args) if _needs_gradient(a)]
+        if not outputs or not live or not torch.is_grad_enabled():
             return
+        subject = self._subjects[function] = known or self._subject(function, frame)
+        if subject is None:
+            return
+        if obstacle := _obstacle(args, live, outputs):
+            subject.attempts_left = 0
+            self._list(subject, obstacle)
+            return
+        device = args[live[0]].device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        self._attempt(subject, FunctionCall(apply, args, live, autocast), outputs[0].grad_fn)
+
+    def finish(self) -> None:
+        """Measure what waits, in this process. Only for a program that will not go on."""
+        while self._waiting:
+            subject, call, devices = self._waiting.pop()
+            self._context.pause()
+            self._context.unpatch()
+            try:
+                self._record(subject, measure(call.on_devices(devices), _SECONDS), None)
+            except (Inconclusive, torch.OutOfMemoryError) as reason:
+                self._list(subject, str(reason).partition("\n")[0])
+
+    def _subject(self, function: Any, frame: FrameType) -> _Subject | None:
+        """None for PyTorch's Functions and ours, which have tests of their own."""
+        name, forward, backward = private.parts_of(function)
+        code = getattr(inspect.unwrap(backward), "__code__", None)
+        if code is None or _is_trusted(code.co_filename):
+            return None
+        self._classes[code] += 1
+        if self._classes[code] > _CLASSES_PER_BACKWARD:
+            return None
+        return _Subject(name, forward, code, self._context.recorder.sites.deep(frame))
+
+    def _attempt(self, subject: _Subject, call: FunctionCall, node: Any) -> None:
+        subject.attempts_left -= 1
+        devices = [tensor.device for tensor in trees.tensors(call.args)]
+        is_on_cpu = all(device.type == "cpu" for device in devices)
+        seconds, started = min(_SECONDS, self._seconds_left), time.monotonic()
         try:
-            if files.is_library(backward.co_filename) or call.kwargs:
-                raise purity.Unsafe("it belongs to a library")
-            purity.require_pure(function, call.args)
-            found = self._probe(function, call)
-        except purity.Unsafe as reason:
-            trace.unobserved[f"the backward of {function.__qualname__}: {reason}"] = None
-            return
-        except _Inconclusive as reason:
-            self._attempts[function] = attempts + 1
-            if attempts + 1 == _ATTEMPTS or not reason.may_pass:
-                self._attempts[function] = _ATTEMPTS
-                trace.unobserved[f"the backward of {function.__qualname__}: {reason}"] = None
-            return
-        if found:
-            trace.derivatives.append(
-                Derivative(function.__name__, instructions_of(backward), call.site, **found)
-            )
+            self._record(subject, _in_a_fork(call, is_on_cpu, seconds), node)
+        except Inconclusive as reason:
+            self._list(subject, str(reason))
+            if not (is_on_cpu and sealed_fork.IS_POSSIBLE or call.is_too_large):
+                self._waiting.append((subject, call.on_cpu(), devices))
+                self._list(subject, "it can be checked only once `gradproof run` stops the script")
+                subject.attempts_left = 0
+        spent = time.monotonic() - started
+        self._seconds_left -= spent
+        if spent > 1:
+            subject.attempts_left = 0
 
-    def _probe(self, function: Any, call: Call) -> dict[str, Any] | None:
-        had_mode = self._context.pause()
-        self._context.unpatch()
-        try:
-            failure: Exception | None = None
-            for dtype in _STEP:
-                try:
-                    with purity.sandbox(call.tensors), _no_autocast(call.tensors):
-                        return _Probe(function, call.args, dtype).run()
-                except (purity.Unsafe, _Inconclusive):
-                    raise
-                except Exception as error:  # such as a float32 constant meeting float64
-                    failure = error
-            raise _Inconclusive(f"calling it again raised {type(failure).__name__}", False)
-        finally:
-            self._context.patch()
-            self._context.resume(had_mode)
+    def _record(self, subject: _Subject, found: Measurement, node: Any) -> None:
+        def add(mismatch: Mismatch) -> None:
+            argument, backward = subject.argument(mismatch.place), instructions_of(subject.backward)
+            derivative = Derivative(subject.name, backward, subject.site, argument, mismatch)
+            self._context.trace.derivatives.append(derivative)
 
+        def note_use(gradients: tuple[Tensor | None, ...]) -> None:
+            for place in [place for place in ignored if gradients[place] is not None]:
+                add(ignored.pop(place))
 
-def _no_autocast(tensors: list[torch.Tensor]) -> Any:
-    return torch.autocast(tensors[0].device.type, enabled=False)
+        for mismatch in found.mismatches:
+            add(mismatch)
+        # Kernels return statistics for their own backward. Those matter only if the loss uses them.
+        if (ignored := found.ignored_outputs) and node is not None:
+            node.register_prehook(note_use)
+        self._context.trace.unobserved.pop(subject.listed_as, None)
+        if found.unclear and not found.mismatches:
+            names = ", ".join(map(subject.argument, found.unclear))
+            self._list(subject, f"differences show no clear slope for {names}")
+        else:
+            subject.attempts_left = 0
 
-
-class _Inconclusive(Exception):
-    def __init__(self, reason: str, may_pass: bool = True) -> None:
-        super().__init__(reason)
-        self.may_pass = may_pass
+    def _list(self, subject: _Subject, reason: str) -> None:
+        unobserved = self._context.trace.unobserved
+        unobserved.pop(subject.listed_as, None)
+        subject.listed_as = f"the backward of {subject.name}: {reason}"
+        unobserved[subject.listed_as] = None
 
 
-class _Probe:
-    def __init__(self, function: Any, args: tuple[Any, ...], dtype: torch.dtype) -> None:
-        self._function = function
-        self._step = _STEP[dtype]
-        self._live = [i for i, a in enumerate(args) if torch.is_tensor(a) and a.requires_grad]
-        self._args = [_copy(argument, dtype) for argument in args]
-        self._seed = 0
-        if any(self._args[index].is_complex() for index in self._live):
-            raise _Inconclusive("its inputs are complex", False)
-
-    def run(self) -> dict[str, Any] | None:
-        outputs = self._forward(self._args)
-        if not all(map(torch.equal, outputs, self._forward(self._args))):
-            raise _Inconclusive("its forward is random, or not finite", False)
-        weights = [self._random(output) for output in outputs]
-        gradients = self._backward(weights)
-        slopes = {
-            i: [self._slope(i, outputs, weights, gradients[i]) for _ in "12"] for i in self._live
-        }
-        for index, pairs in slopes.items():
-            if any(not _close(expected, got, scale) for expected, got, scale in pairs):
-                (expected, got, _), (expected_again, got_again, _) = pairs
-                ratios = (
-                    (got / expected, got_again / expected_again)
-                    if expected * expected_again
-                    else None
-                )
-                constant = ratios is not None and math.isclose(*ratios, rel_tol=1e-3)
-                doubled = self._backward([-2 * weight for weight in weights])[index]
-                ignores = torch.equal(doubled, gradients[index]) and bool(doubled.any())
-                return {
-                    "argument": self._name(index),
-                    "expected": expected,
-                    "got": got,
-                    "ratio": ratios[0] if ratios and constant else None,
-                    "ignores_upstream": ignores,
-                    "excuse": self._excuse(
-                        index, outputs, weights, gradients, slopes, doubled, ignores
-                    ),
-                }
-        return None
-
-    def _excuse(
-        self,
-        index: int,
-        outputs: list[torch.Tensor],
-        weights: list[torch.Tensor],
-        gradients: dict[int, torch.Tensor],
-        slopes: dict[int, list[tuple[float, float, float]]],
-        doubled: torch.Tensor,
-        ignores_upstream: bool,
-    ) -> str:
-        """Name the well-known pattern, if any, in which a backward is not the derivative."""
-        given, gradient = self._args[index], gradients[index]
-        if any(all(expected == 0 for expected, _, _ in pairs) for pairs in slopes.values()):
-            return "its forward is piecewise constant, so the backward is a surrogate"
-        if any(out.shape == given.shape and torch.equal(out, given) for out in outputs):
-            return "its forward is the identity, so it is there to change the gradient"
-        if any(w.shape == gradient.shape and torch.equal(w, gradient) for w in weights):
-            return "it passes the gradient straight through"
-        if not ignores_upstream and not torch.allclose(doubled, -2 * gradient, rtol=1e-3):
-            return "it clips or filters the gradient"
-        return ""
-
-    def _slope(
-        self, index: int, outputs: list[torch.Tensor], weights: list[torch.Tensor], gradient: Any
-    ) -> tuple[float, float, float]:
-        """(measured, claimed, scale) for the slope along one random direction of one input."""
-        given = self._args[index]
-        direction = self._random(given)
-        if (
-            given.dim() >= 2
-            and given.shape[-1] == given.shape[-2]
-            and torch.allclose(given, given.mT)
-        ):
-            direction = direction + direction.mT  # it may be defined on symmetric matrices only
-        step = self._step * (float(given.abs().mean()) or 1.0)
-        sides = []
-        for sign in (1, -1):
-            moved = list(self._args)
-            moved[index] = given + sign * step * direction
-            changes = zip(self._forward(moved), outputs, weights, strict=True)
-            sides.append(
-                sum(float(((a - b) * w).double().sum()) for a, b, w in changes) / (sign * step)
-            )
-        claimed = float((gradient * direction).double().sum())
-        scale = float(gradient.double().norm())
-        if not math.isfinite(sum(sides) + claimed) or not _close(sides[0], sides[1], scale, 0.005):
-            raise _Inconclusive("its forward is not smooth at these inputs")
-        return sum(sides) / 2, claimed, scale
-
-    def _forward(self, args: list[Any]) -> list[torch.Tensor]:
-        with torch.no_grad():
-            result = self._function.apply(*(_copy(argument) for argument in args))
-        return [t.detach() for t in tensors_in([result]) if t.is_floating_point()]
-
-    def _backward(self, weights: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-        leaves = {index: _copy(self._args[index]).requires_grad_() for index in self._live}
-        args = [leaves[i].clone() if i in leaves else _copy(a) for i, a in enumerate(self._args)]
-        outputs = [t for t in tensors_in([self._function.apply(*args)]) if t.is_floating_point()]
-        for output, weight in zip(outputs, weights, strict=True):
-            if not output.requires_grad:
-                weight.zero_()
-        pairs = [(o, w.clone()) for o, w in zip(outputs, weights, strict=True) if o.requires_grad]
-        results, seeds = zip(*pairs, strict=True)
-        found = torch.autograd.grad(results, list(leaves.values()), seeds, materialize_grads=True)
-        return dict(zip(leaves, found, strict=True))
-
-    def _random(self, like: torch.Tensor) -> torch.Tensor:
-        self._seed += 1
-        torch.default_generator.manual_seed(self._seed)  # the sandbox puts the state back
-        return torch.randn(like.shape, dtype=like.dtype, device="cpu").to(like.device)
-
-    def _name(self, index: int) -> str:
-        names = list(inspect.signature(self._function.forward).parameters)
-        names = names[1:] if len(names) > len(self._args) or names[:1] == ["ctx"] else names
-        return names[index] if index < len(names) else f"argument {index}"
+def _in_a_fork(call: FunctionCall, is_on_cpu: bool, seconds: float) -> Measurement:
+    if not sealed_fork.IS_POSSIBLE:
+        raise Inconclusive("its arguments are too large to keep, and this system has no safe fork")
+    if seconds < 1:
+        raise Inconclusive("the time for checking custom Functions was used up")
+    if not is_on_cpu:
+        if call.is_too_large:
+            raise Inconclusive("its arguments are too large to copy")
+        call = call.on_cpu()
+    return sealed_fork.call(lambda: measure(call, seconds), seconds)
 
 
-def _close(a: float, b: float, scale: float, tolerance: float = _TOLERANCE) -> bool:
-    return abs(a - b) <= tolerance * max(abs(a), abs(b), scale)
+def _needs_gradient(argument: object) -> bool:
+    return isinstance(argument, Tensor) and argument.requires_grad and argument.numel() > 0
 
 
-def _copy(argument: Any, dtype: torch.dtype | None = None) -> Any:
-    if not isinstance(argument, torch.Tensor):
-        return argument
-    return argument.detach().to(dtype if argument.is_floating_point() else None, copy=True)
+def _is_trusted(filename: str) -> bool:
+    return filename.startswith((files.PACKAGE, private.FOLDER))
+
+
+def _obstacle(args: tuple[Any, ...], live: list[int], outputs: list[Tensor]) -> str:
+    """Why copies of the arguments can't stand for this call, if they can't."""
+    parts = [part for a in args for part in (a if isinstance(a, list | tuple) else [a])]
+    if any(map(callable, parts)):
+        return "it is given functions or modules, which may use other tensors"
+    tensors = [*trees.tensors(args), *outputs]
+    if private.is_being_traced() or not all(map(_is_plain, tensors)):
+        return "its tensors are not plain ones in memory"
+    if any(tensor.is_complex() for tensor in (*(args[place] for place in live), *outputs)):
+        return "it works on complex numbers"
+    return "its tensors are in a capturing CUDA graph" if _is_capturing(tensors) else ""
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    if tensor.is_nested or private.storage(tensor) is None:
+        return False
+    return not tensor.numel() or tensor.untyped_storage().nbytes() > 0  # Offloading frees it.
+
+
+def _is_capturing(tensors: list[Tensor]) -> bool:
+    return any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing()

@@ -99,12 +99,14 @@ def _function_apply(derivatives: Derivatives, context: Context, outer: Any) -> A
             return cls.apply(*args, **kwargs)
         original = private.function_apply(outer, cls)
         if not context.is_recording():
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+            # An operator's Function is applied inside a call that the mode is already recording.
+            if private.is_operator(cls) and not (is_compiling() or private.in_transform()):
+                context.safely(derivatives.applied, cls, original, args, result, sys._getframe(1))
+            return result
         recorder = context.recorder
         frame = recorder.sites.caller(sys._getframe(1), torch.autograd.Function.apply)
         call = context.safely(recorder.begin, custom_functions.APPLY, args, kwargs, frame)
-        if call is not None and torch.is_grad_enabled():
-            context.safely(derivatives.check, cls, call)
         recorder.cuts.function_depth += 1
         recorder.cuts.region = None
         try:
@@ -114,6 +116,8 @@ def _function_apply(derivatives: Derivatives, context: Context, outer: Any) -> A
             recorder.cuts.region = None
         if call is not None:
             context.safely(custom_functions.applied, recorder, call, cls, result)
+            again = functools.partial(original, **kwargs)
+            context.safely(derivatives.applied, cls, again, args, result, frame)
         return result
 
     return classmethod(apply)

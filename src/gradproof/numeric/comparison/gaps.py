@@ -18,7 +18,7 @@ from gradproof._torch import trees
 from gradproof.numeric import floats
 from gradproof.numeric.comparison.pair import Pair, Sample
 from gradproof.numeric.errors import Inconclusive, quote
-from gradproof.numeric.rerun.rerunner import GRADIENT, nudging, same_shapes
+from gradproof.numeric.rerun.rerunner import GRADIENT, nudging
 
 # stored: as large as the rounding of constants that were computed earlier in low precision.
 Kind = Literal["rounding", "stored", "real", "unclear"]
@@ -141,7 +141,9 @@ class Gaps:
         return [sample for sample in samples if self._fits(sample)]
 
     def _fits(self, sample: Sample) -> bool:
-        return same_shapes(sample.f, self.double.f) and same_shapes(sample.g, self.double.g)
+        return floats.same_shapes(sample.f, self.double.f) and floats.same_shapes(
+            sample.g, self.double.g
+        )
 
 
 def _pool(error: Tensor, size: Tensor) -> Tensor:

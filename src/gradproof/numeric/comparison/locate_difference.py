@@ -15,7 +15,7 @@ from gradproof._torch import trees
 from gradproof.numeric import floats
 from gradproof.numeric.comparison.pair import Pair, weights
 from gradproof.numeric.rerun.function_mode import Call, Proceed, Site, site
-from gradproof.numeric.rerun.rerunner import Rerunner, Values, same_shapes
+from gradproof.numeric.rerun.rerunner import Rerunner, Values
 from gradproof.numeric.verification import locate_call
 from gradproof.numeric.verification.directions import Directions
 from gradproof.numeric.verification.finite_differences import Point
@@ -163,7 +163,7 @@ def _repaired(side: Rerunner, broadcast: _Broadcast, place: int, shape: Shape) -
 
 def _gap(a: Values, b: Values) -> float:
     a, b = ({path: value.squeeze() for path, value in side.items()} for side in (a, b))
-    if not same_shapes(a, b) or any((a[p].isfinite() != b[p].isfinite()).any() for p in a):
+    if not floats.same_shapes(a, b) or any((a[p].isfinite() != b[p].isfinite()).any() for p in a):
         return torch.inf
     return max((floats.largest(floats.difference(a[path], b[path])) for path in a), default=0.0)
 

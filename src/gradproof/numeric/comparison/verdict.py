@@ -15,7 +15,7 @@ from gradproof.numeric.comparison.gaps import Gaps
 from gradproof.numeric.comparison.pair import Pair, Sample
 from gradproof.numeric.errors import Inconclusive, quote
 from gradproof.numeric.rerun.fidelity import require_faithful, require_repeatable
-from gradproof.numeric.rerun.rerunner import Rerunner, Values, same_shapes
+from gradproof.numeric.rerun.rerunner import Rerunner, Values
 from gradproof.numeric.results import Comparison, Difference
 from gradproof.report import wording
 
@@ -102,7 +102,7 @@ class _Comparer:
                 seen = f"differ by {gap:.1e}" if gap else "agree bit for bit"
                 self.result.notes.insert(0, f"as written, they {seen}")
                 raise Inconclusive(f"{side.name} can't run in {name}: {quote(error)}") from error
-            if not same_shapes(found[-1], native):
+            if not floats.same_shapes(found[-1], native):
                 raise Inconclusive(f"the output of {side.name} has another shape in {name}")
         sample = Sample(*found)
         self._record(name, sample)
@@ -162,7 +162,7 @@ class _Comparer:
             precise = side.values()
         except Exception:
             return
-        if not same_shapes(precise, self.pair.runs[side.name].values):
+        if not floats.same_shapes(precise, self.pair.runs[side.name].values):
             raise Inconclusive(f"the output of {side.name} has another shape in float64")
 
     def _require_defined(self, double: Sample) -> None:

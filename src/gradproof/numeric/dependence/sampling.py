@@ -18,7 +18,7 @@ from gradproof.numeric.rerun.copies import Adjust
 from gradproof.numeric.rerun.dispatch_mode import Draw
 from gradproof.numeric.rerun.fidelity import require_repeatable
 from gradproof.numeric.rerun.function_mode import Observer
-from gradproof.numeric.rerun.rerunner import Rerunner, Values, same_shapes
+from gradproof.numeric.rerun.rerunner import Rerunner, Values
 
 Inputs = dict[int, Tensor]  # values for the input tensors, by id
 
@@ -64,7 +64,7 @@ class Reach:
             raise ValueError("fn: it returns no tensor")
         self.dtype: torch.dtype | None = None
         with suppress(Exception):
-            if same_shapes(subject.values(), run.values):
+            if floats.same_shapes(subject.values(), run.values):
                 self.dtype = torch.float64
         self.fixed: Inputs = {}  # elements that keep their value at every point
         self.points = 0
@@ -143,7 +143,7 @@ class Reach:
             ) as run:
                 values = {path: run.values[path] for path in self.outputs}
             self._draws.add(tuple(run.kernels.draws))
-            return values if same_shapes(values, self.outputs) else None
+            return values if floats.same_shapes(values, self.outputs) else None
         return None
 
     def _changes(self, values: Values, base: Values) -> Values:

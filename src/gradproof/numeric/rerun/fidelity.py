@@ -10,13 +10,13 @@ from torch import Tensor
 from gradproof._torch import trees
 from gradproof.numeric import floats
 from gradproof.numeric.errors import Inconclusive
-from gradproof.numeric.rerun.rerunner import Rerunner, Values, nudging, same_shapes
+from gradproof.numeric.rerun.rerunner import Rerunner, Values, nudging
 
 
 def require_repeatable(subject: Rerunner, values: Values) -> None:
     """Raise unless another float64 run gives `values` again."""
     again = subject.values()
-    if not same_shapes(values, again) or any(
+    if not floats.same_shapes(values, again) or any(
         floats.largest(floats.difference(value, again[path])) > 1e-13 * floats.largest(value)
         for path, value in values.items()
     ):
@@ -34,7 +34,7 @@ def require_faithful(
     `rerun` gives such values again, and is called like `Rerunner.values`, its default.
     """
     dtype = subject.native_run.coarsest
-    if not same_shapes(native, precise):
+    if not floats.same_shapes(native, precise):
         raise Inconclusive(f"in float64, the results of {subject.name} take another shape")
     bits = min(floats.bits(dtype), 24)
     drifts = {path: _distance(native[path], value) for path, value in precise.items()}
@@ -49,7 +49,7 @@ def require_faithful(
             rough = (rerun or subject.values)(torch.float64, bits=keep, adjust=adjust)
         except Exception:
             continue
-        for path in precise if same_shapes(rough, precise) else ():
+        for path in precise if floats.same_shapes(rough, precise) else ():
             allowed[path] = max(allowed[path], 16 * _distance(rough[path], precise[path]))
     for path in precise:
         if drifts[path] > allowed[path]:

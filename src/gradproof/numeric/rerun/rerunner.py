@@ -199,7 +199,3 @@ class Rerunner:
 def nudging(bits: int, seed: int) -> Adjust:
     """Move every outside number by about one part in `2 ** bits`."""
     return lambda _, twin: floats.nudge(twin, bits, seed) if trees.is_float(twin) else None
-
-
-def same_shapes(a: Mapping[Any, Tensor], b: Mapping[Any, Tensor]) -> bool:
-    return a.keys() == b.keys() and all(a[key].shape == b[key].shape for key in a)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradproof._torch import trees
 from gradproof.numeric import floats
-from gradproof.numeric.rerun.rerunner import SCALAR_WEIGHT, Rerunner, Values, same_shapes
+from gradproof.numeric.rerun.rerunner import SCALAR_WEIGHT, Rerunner, Values
 from gradproof.numeric.verification.finite_differences import Direction, Point, moving
 
 # Each element moves in proportion to its tensor's usual size, to its own size, or to 1.
@@ -112,7 +112,7 @@ class Directions:
     def _changes(self, subject: Rerunner, paths: list[str]) -> dict[str, float]:
         with suppress(Exception):  # The step may leave the function's domain.
             here, there = subject.values(), subject.values(adjust=moving((self.draw(), 1e-6)))
-            if same_shapes(here, there):
+            if floats.same_shapes(here, there):
                 return {
                     p: floats.typical(floats.difference(there[p], here[p])) * 1e6 for p in paths
                 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from gradproof._torch import trees
 from gradproof.numeric import floats
 from gradproof.numeric.rerun.copies import Adjust
-from gradproof.numeric.rerun.rerunner import Rerunner, Values, same_shapes
+from gradproof.numeric.rerun.rerunner import Rerunner, Values
 from gradproof.numeric.verification.stop_gradients import Holds, Stops
 
 Direction = dict[int, Tensor]  # how far each outside tensor moves per unit step, by id
@@ -95,7 +95,7 @@ class Point:
         return values if self.resembles(values) else None
 
     def resembles(self, values: Values) -> bool:
-        return same_shapes(values, self.values) and all(
+        return floats.same_shapes(values, self.values) and all(
             torch.equal(values[path].isfinite(), self.values[path].isfinite())
             for path in self.weights
         )
@@ -110,7 +110,7 @@ class Point:
         if high is None or low is None:
             return math.nan
         return sum(
-            dot(weight, floats.difference(high[path], low[path]))
+            floats.dot(weight, floats.difference(high[path], low[path]))
             for path, weight in self.weights.items()
         )
 
@@ -120,7 +120,7 @@ class Point:
 
     def claim(self, direction: Direction) -> tuple[float, float]:
         """Autograd's slope, and its scale."""
-        return project((self.gradients.get(key), move) for key, move in direction.items())
+        return floats.project((self.gradients.get(key), move) for key, move in direction.items())
 
     def rounding(self, step: float) -> float:
         """The least error that rounding the outputs leaves in a central difference."""
@@ -207,22 +207,6 @@ def moving(*moves: tuple[Direction, float]) -> Adjust:
                 trees.real(twin).add_(direction[id(original)], alpha=step)
 
     return adjust
-
-
-def project(pairs: Iterable[tuple[Tensor | None, Tensor]]) -> tuple[float, float]:
-    """The sum of gradient times move, and the norm of its terms."""
-    total = squares = 0.0
-    for gradient, move in pairs:
-        if gradient is not None:
-            pieces = (tensor.reshape(-1).split(1 << 16) for tensor in (gradient, move))
-            for terms in map(torch.mul, *pieces):  # Pieces stay in the processor's cache.
-                total += float(terms.sum())
-                squares += dot(terms, terms)
-    return total, math.sqrt(squares)
-
-
-def dot(a: Tensor, b: Tensor) -> float:
-    return float(torch.dot(a.reshape(-1), b.reshape(-1)))
 
 
 def _norm(tensor: Tensor) -> float:

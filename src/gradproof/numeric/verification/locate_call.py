@@ -25,7 +25,7 @@ from gradproof.numeric.rerun.function_mode import (
     is_live,
     site,
 )
-from gradproof.numeric.verification.finite_differences import AGREEMENT, Point, project
+from gradproof.numeric.verification.finite_differences import AGREEMENT, Point
 from gradproof.numeric.verification.stop_gradients import Stops
 from gradproof.report import Related
 from gradproof.source.files import is_library
@@ -180,7 +180,9 @@ class _Probe:
             gradients = run.backward(point.weights, self._leaves)
         if math.isnan(known_gap):
             return not all(floats.all_finite(found) for found in gradients if found is not None)
-        claimed, scale = project(zip(gradients, map(trees.real, self._moves.values()), strict=True))
+        claimed, scale = floats.project(
+            zip(gradients, map(trees.real, self._moves.values()), strict=True)
+        )
         gaps: list[float] = []
         for step in (1e-6, 1e-5, 1e-4, 1e-3, 1e-7, 1e-8):
             ahead, behind = (

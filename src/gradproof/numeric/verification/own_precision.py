@@ -1,0 +1,311 @@
+"""Checking a gradient with no float64, against the noise that rounding really makes.
+
+A step has to be large to rise above rounding, so the slope at its middle would not do. Instead,
+the change of the output over a step is set against the integral of the gradient along it, by
+two-point Gauss quadrature. Each trial does that twice, over a step and over a third of it.
+A wrong gradient leaves the same gap in both. Rounding, curvature and kinks don't.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from gradproof.numeric import floats
+from gradproof.numeric.errors import Failed
+
+Tensors = Mapping[int, Tensor]  # inputs or their gradients, by any key
+Outputs = Mapping[str, Tensor]
+Outcome = Literal["agrees", "differs", "faint", "unclear"]
+
+_NODE = 3**-0.5  # where Gauss quadrature looks, on a step from -1 to 1
+_RATIO = 3  # between the two steps of a trial, and from one rung of steps to the next
+# After this many trials, a gap is real if it is this many times the noise.
+_STAGES = ((3, 100.0), (8, 12.0), (24, 4.0))
+_LEAST_FACTOR = 0.005  # rounding a constant to bfloat16 makes a factor of up to 0.4%
+_WORST_RESOLUTION = 0.1
+_MOST_RUNGS = 12
+
+
+class Function(Protocol):
+    """What is checked. `at` replaces some of its inputs. Both methods may raise `Failed`."""
+
+    def outputs(self, at: Tensors) -> Outputs: ...
+
+    def gradients(self, at: Tensors, weights: Outputs) -> Tensors: ...
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What differences say about the gradient of some inputs. Sizes are relative to it."""
+
+    outcome: Outcome
+    gap: float = 0.0
+    noise: float = math.inf
+    resolution: float = math.inf  # if it agrees: an error this large would have shown
+    factor: float | None = None  # if it is the derivative times one constant
+    measured: float = 0.0  # the slopes in the trial where they are furthest apart
+    claimed: float = 0.0
+
+
+class _Slope(NamedTuple):
+    measured: float
+    claimed: float
+    scale: float  # what `claimed` would be if its terms didn't cancel
+
+
+class _Trial(NamedTuple):
+    outer: _Slope
+    inner: _Slope
+    rounding: float  # what rounding the outputs alone leaves in the outer slope
+
+    @property
+    def gaps(self) -> tuple[float, float]:
+        return self.outer.claimed - self.outer.measured, self.inner.claimed - self.inner.measured
+
+
+class Check:
+    """Checks the gradient of `inputs`, which move together.
+
+    `centre` is the output where they are. `bits` is the least precision that the function is
+    known to use. A gap under `least` is let pass.
+    """
+
+    def __init__(
+        self, function: Function, inputs: Tensors, centre: Outputs, bits: int, least: float = 0.0
+    ) -> None:
+        self._function, self._inputs, self._centre = function, inputs, centre
+        self._bits = bits = min(bits, floats.BITS[torch.float32])
+        self._floor = max(least, 2e-4, 4 * 2.0**-bits)
+        self._first_step = max(2.0 ** (-bits / 4 + 1), 2.0**-5) if bits < 24 else 2.0**-6
+        self._sizes = {key: floats.typical(tensor) or 1.0 for key, tensor in inputs.items()}
+        self._is_relative = False  # each element moves in proportion to itself
+        self._uphill: Tensors = {}  # if given, every element moves the way that this points
+        self._trials: dict[float, list[_Trial]] = {}
+
+    def read(self) -> Reading:
+        self._is_relative = not self._sample(self._first_step, 1)
+        if self._is_relative:  # as for logarithms, which an ordinary step takes out of range
+            self._trials.clear()
+        reading, step = self._search()
+        if reading.outcome == "differs" or reading.resolution <= 2 * _LEAST_FACTOR:
+            return reading
+        rounding = _rms(trial.rounding for trial in self._trials.get(step, ()))
+        is_smooth = reading.noise <= max(0.05, 8 * _share(rounding, self._scale(step)))
+        if is_smooth and reading.outcome != "faint":  # Jumps would add up to a false factor.
+            return self._wrong_factor() or reading
+        return reading
+
+    def _search(self) -> tuple[Reading, float]:
+        """Try larger steps, and then smaller ones, for as long as the noise goes down."""
+        readings = {self._first_step: self._judge(self._first_step)}
+        for ratio in (_RATIO, 1 / _RATIO):
+            step, setbacks = self._first_step, 0
+            while setbacks < 2 and self._is_allowed(step := step * ratio):
+                if any(r.outcome != "unclear" for r in readings.values()):
+                    break
+                best = min(reading.noise for reading in readings.values())
+                readings[step] = self._judge(step)
+                setbacks += readings[step].noise >= best and math.isfinite(best)
+        step = min(readings, key=lambda s: (readings[s].outcome == "unclear", readings[s].noise))
+        found = readings[step]
+        return (self._settle(step) if found.outcome == "unclear" else found), step
+
+    def _is_allowed(self, step: float) -> bool:
+        """From a few units of the last digit to a few times the inputs' size, or a few times 1."""
+        most = 0.5 if self._is_relative else 5 / min(1.0, *self._sizes.values())
+        return 8 * 2.0**-self._bits <= step <= min(most, self._first_step * _RATIO**_MOST_RUNGS)
+
+    def _judge(self, step: float) -> Reading:
+        """Make more trials only while they may bring a verdict."""
+        reading = Reading("unclear")
+        for count, ratio in _STAGES:
+            if not self._sample(step, count):
+                return Reading("unclear")
+            reading = self._reading(step, count)
+            if reading.gap > max(self._floor, ratio * reading.noise):
+                return replace(reading, outcome="differs")
+            resolution = reading.resolution
+            if resolution <= self._floor * (0.1 if count == _STAGES[0][0] else 2):
+                return replace(reading, outcome="agrees", resolution=max(resolution, self._floor))
+            if resolution > 4 * self._floor and reading.gap < 2.5 * reading.noise:
+                break
+        return reading
+
+    def _settle(self, step: float) -> Reading:
+        """No step was sharp enough. Say what the best one shows."""
+        count, ratio = _STAGES[-1]
+        if not self._sample(step, count):
+            return Reading("unclear")
+        reading = self._reading(step, count)
+        if reading.gap > max(self._floor, ratio * reading.noise):
+            return replace(reading, outcome="differs")
+        if reading.resolution <= _WORST_RESOLUTION and reading.gap <= 2 * reading.noise:
+            resolution = max(reading.resolution, self._floor)
+            return replace(reading, outcome="agrees", resolution=resolution)
+        is_faint = self._scale(step) <= 4 * _rms(t.rounding for t in self._trials[step])
+        return replace(reading, outcome="faint" if is_faint else "unclear")
+
+    def _reading(self, step: float, count: int) -> Reading:
+        trials, scale = self._trials[step][:count], self._scale(step)
+        is_flat = not any(trial.outer.measured for trial in trials)
+        if is_flat and not self._is_relative and self._is_tiny(step):
+            return Reading("unclear")  # Rounding may have absorbed the whole step.
+        gap = _rms(sum(trial.gaps) / 2 for trial in trials)
+        noise = _rms((trial.gaps[0] - trial.gaps[1]) / 2 for trial in trials)
+        noise = max(noise, _rms(trial.rounding for trial in trials))
+        # So few trials may make a gap look three times smaller than it is; 24 of them, half.
+        margin = 3 if count < _STAGES[-1][0] else 2
+        bound = margin * min(_rms(trial.gaps[side] for trial in trials) for side in (0, 1))
+        worst = max(trials, key=lambda trial: abs(trial.gaps[1])).inner
+        factor = _constant_factor([trial.outer for trial in trials])
+        gap, noise, bound = (_share(size, scale) for size in (gap, noise, bound))
+        return Reading("unclear", gap, noise, bound, factor, worst.measured, worst.claimed)
+
+    def _is_tiny(self, step: float) -> bool:
+        return step * min(self._sizes.values()) < self._first_step / _RATIO
+
+    def _scale(self, step: float) -> float:
+        slopes = [trial.outer for trial in self._trials.get(step, ())]
+        return max(_rms(s.scale for s in slopes), _rms(s.measured for s in slopes))
+
+    def _wrong_factor(self) -> Reading | None:
+        """With moves and weights lined up with the gradient, rounding averages out."""
+        try:
+            self._uphill = self._function.gradients({}, self._weights(0))
+        except Failed:
+            return None
+        self._trials.clear()
+        for step in (self._first_step, self._first_step / _RATIO, self._first_step * _RATIO):
+            for count in (4, 12, 36):
+                trials = self._sample(step, count)
+                scale = abs(statistics.fmean(t.outer.measured for t in trials)) if trials else 0
+                if not scale:
+                    break
+                outer, inner = ([t.gaps[side] / scale for t in trials] for side in (0, 1))
+                gap, noise = statistics.fmean(outer), statistics.stdev(outer) / math.sqrt(count)
+                if abs(gap) + 4 * noise < _LEAST_FACTOR * 1.5:
+                    return None
+                drift = abs(gap - statistics.fmean(inner))
+                if count > 4 and abs(gap) > max(_LEAST_FACTOR, 5 * noise, 3 * drift):
+                    slope = trials[0].outer
+                    return Reading("differs", abs(gap), noise, math.inf, 1 + gap, *slope[:2])
+                if drift > abs(gap) / 2 + 15 * noise:  # The step is too large for the curvature.
+                    break
+        return None
+
+    def _sample(self, step: float, count: int) -> list[_Trial]:
+        """At least `count` trials; none if the step leaves the function's domain."""
+        trials = self._trials.setdefault(step, [])
+        try:
+            while len(trials) < count:
+                seed = len(trials) + 1
+                trials.append(self._trial(step * (1 + math.sin(seed) / 8), seed))
+        except Failed:
+            return []
+        return trials
+
+    def _trial(self, step: float, seed: int) -> _Trial:
+        move = {key: self._move(key, 1000 * seed + n) for n, key in enumerate(self._inputs)}
+        ahead, behind = (self._outputs(move, side) for side in (step, -step))
+        rise = {path: floats.difference(ahead[path], behind[path]) for path in ahead}
+        weights = self._weights(seed, rise if self._uphill else None)
+        for path, weight in weights.items():
+            bend = floats.difference(ahead[path] + behind[path], 2 * self._centre[path])
+            weight.masked_fill_(_crosses_a_kink(rise[path], bend, step), 0)
+        del ahead, behind
+        outer = self._slope(move, step, rise, weights)
+        ahead, behind = (self._outputs(move, side / _RATIO) for side in (step, -step))
+        rise = {path: floats.difference(ahead[path], behind[path]) for path in ahead}
+        inner = self._slope(move, step / _RATIO, rise, weights)
+        rounding = math.hypot(
+            *(
+                2.0 ** -floats.bits(value.dtype)
+                * floats.project([(weights[path], value.nan_to_num(0, 0, 0))])[1]
+                for path, value in self._centre.items()
+            )
+        )
+        return _Trial(outer, inner, rounding / (4 * step))
+
+    def _slope(self, move: Tensors, step: float, rise: Outputs, weights: Outputs) -> _Slope:
+        ahead, behind = self._at(move, step), self._at(move, -step)
+        # The inputs are rounded, so this is the step that was really taken.
+        run = {k: floats.difference(floats.wide(ahead[k]), floats.wide(behind[k])) for k in move}
+        del ahead, behind
+        claimed = scale = 0.0
+        for side in (step, -step):
+            gradients = self._function.gradients(self._at(move, side * _NODE), weights)
+            total, size = floats.project((gradients.get(key), run[key]) for key in run)
+            claimed, scale = claimed + total / 2, scale + size / 2
+        if not math.isfinite(claimed):
+            raise Failed("the gradient is not finite")
+        measured = floats.project((weights[path], rise[path]) for path in rise)[0]
+        return _Slope(*(number / (2 * step) for number in (measured, claimed, scale)))
+
+    def _move(self, key: int, seed: int) -> Tensor:
+        tensor = self._inputs[key]
+        move = floats.noise(tensor, seed, dtype=torch.float32)
+        if key in self._uphill:
+            move = move.abs_() * self._uphill[key].sign()
+        if _is_symmetric(tensor):  # The function may be defined on such matrices only.
+            move = move.triu() + move.triu(1).mT
+        return move * (tensor.abs().nan_to_num(0, 0) if self._is_relative else self._sizes[key])
+
+    def _at(self, move: Tensors, step: float) -> Tensors:
+        return {key: x.add(move[key], alpha=step).to(x.dtype) for key, x in self._inputs.items()}
+
+    def _outputs(self, move: Tensors, step: float) -> Outputs:
+        found = self._function.outputs(self._at(move, step))
+        if not floats.resemble(found, self._centre):
+            raise Failed("the output changes its shape, or stops being finite")
+        return {path: floats.wide(value) for path, value in found.items()}
+
+    def _weights(self, seed: int, along: Outputs | None = None) -> dict[str, Tensor]:
+        """Exact in every precision, and such that each output counts about the same."""
+        norms = {path: floats.norm(value) or 1.0 for path, value in self._centre.items()}
+        weights = {}
+        for place, (path, value) in enumerate(self._centre.items()):
+            if along is None:
+                weight = floats.noise(value, -1000 * seed - place - 1, dtype=torch.float32)
+                weight *= min(norms.values()) / norms[path]
+            else:
+                weight = along[path] * (0.75 / (max(map(floats.largest, along.values())) or 1))
+            weights[path] = weight.bfloat16().float().where(value.isfinite(), 0)
+        return weights
+
+
+def _crosses_a_kink(rise: Tensor, bend: Tensor, step: float) -> Tensor:
+    """The few elements that bend far more than the rest, and more than a smooth curve would."""
+    sizes = floats.sample(bend)
+    usual = float(sizes.kthvalue(math.ceil(0.9 * len(sizes))).values) if len(sizes) else 0.0
+    return bend.abs() > (rise.abs() * min(step, 0.25)).clamp_(min=8 * usual)
+
+
+def _is_symmetric(tensor: Tensor) -> bool:
+    is_square = tensor.ndim >= 2 and tensor.shape[-1] == tensor.shape[-2]
+    return is_square and torch.allclose(tensor, tensor.mT, rtol=1e-4, atol=1e-7)
+
+
+def _constant_factor(slopes: Sequence[_Slope]) -> float | None:
+    squares = sum(slope.measured**2 for slope in slopes)
+    if not squares:
+        return None
+    factor = sum(slope.claimed * slope.measured for slope in slopes) / squares
+    left = _rms(slope.claimed - factor * slope.measured for slope in slopes)
+    gap = _rms(slope.claimed - slope.measured for slope in slopes)
+    return factor if factor and left < min(gap, _rms(s.claimed for s in slopes)) / 30 else None
+
+
+def _rms(numbers: Iterable[float]) -> float:
+    values = list(numbers)
+    return math.hypot(*values) / math.sqrt(len(values) or 1)
+
+
+def _share(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
