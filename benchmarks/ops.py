@@ -1,9 +1,9 @@
 """Times gradproof's ops against what one would write by hand, forward and backward.
 
-    python benchmarks/ops.py --conllu en_ewt-ud-dev.conllu [--only NAME] [--rounds N]
+    python benchmarks/ops.py --conllu en_ewt-ud-dev.conllu [--device cuda] [--only NAME]
 
-Prints Markdown tables, and exits with 1 if a target is missed. Everything runs on one CPU thread,
-and each peer's outputs and gradients are first checked against gradproof's.
+Prints Markdown tables. Each peer's outputs and gradients are first checked against gradproof's.
+Launches and waits are those of the method that a GPU would use, wherever they are counted.
 """
 
 import argparse
@@ -11,14 +11,18 @@ import ctypes
 import itertools
 import os
 import platform
-import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import ops_workloads
 import torch
+from device_counts import Counts, counting
 from ops_workloads import FLOOR, OURS, Workload
-from timing import interleaved
+from timing import clock_for, interleaved
+
+from gradproof.ops import _device
 
 SCALE = 10
 
@@ -35,18 +39,25 @@ def prepare(workload: Workload, names: list[str]) -> dict[str, partial]:
     steps = {}
     for name in names:
         torch.manual_seed(0)
-        upstream = torch.randn(workload.candidates[name]().shape)
+        upstream = torch.randn_like(workload.candidates[name]())
         steps[name] = partial(step, workload, name, upstream)
     expected = steps[OURS]()
     for name in set(names) - {OURS, FLOOR}:
         for got, wanted in zip(steps[name](), expected, strict=True):
-            tolerance = 1e-4 * wanted.abs().max().item()
+            relative = 1e-4 if wanted.is_cpu else 2e-3  # cuDNN uses TF32
+            tolerance = relative * wanted.abs().max().item()
             torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance)
     return steps
 
 
-def peak_bytes(run: partial) -> int:
+def peak_bytes(run: partial, device: torch.device) -> int:
     """The most memory that one call holds in tensors, beyond its inputs."""
+    if device.type != "cpu":
+        memory = torch.get_device_module(device)
+        memory.reset_peak_memory_stats(device)
+        before = memory.memory_allocated(device)
+        run()
+        return memory.max_memory_allocated(device) - before
     cpu = torch.profiler.ProfilerActivity.CPU
     with torch.profiler.profile(activities=[cpu], profile_memory=True) as profile:
         run()
@@ -55,32 +66,37 @@ def peak_bytes(run: partial) -> int:
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
-def compare(workload: Workload, rounds: int) -> bool:
+def cost_on_a_gpu(run: partial, device: torch.device) -> Counts:
+    with mock.patch.object(_device, "is_gpu", return_value=True), counting(device) as counts:
+        run()
+    return counts
+
+
+def compare(workload: Workload, rounds: int, device: torch.device) -> None:
     steps = prepare(workload, list(workload.candidates))
-    seconds = interleaved(steps, rounds=rounds)
-    all_met = True
+    seconds = interleaved(steps, rounds=rounds, clock=clock_for(device))
     for name, run in steps.items():
-        speedup, target = seconds[name] / seconds[OURS], workload.targets.get(name)
-        missed = target is not None and speedup < target
-        all_met &= not missed
+        counts = cost_on_a_gpu(run, device)
         print_row(
             workload.title if name == OURS else "",
             name,
             f"{seconds[name] * 1e3:.2f}",
-            f"{peak_bytes(run) / 2**20:.1f}",
-            "" if name == OURS else f"{speedup:.2f}x",
-            f"{target}x{', MISSED' if missed else ''}" if target else "",
+            f"{peak_bytes(run, device) / 2**20:.1f}",
+            "" if name == OURS else f"{seconds[name] / seconds[OURS]:.2f}x",
+            str(counts.launches),
+            str(counts.waits),
         )
-    return all_met
 
 
-def print_growth(name: str, small: Workload, large: Workload, rounds: int) -> None:
+def print_growth(
+    name: str, small: Workload, large: Workload, rounds: int, device: torch.device
+) -> None:
     steps = {
         f"{candidate} {size}": run
         for size, workload in (("small", small), ("large", large))
         for candidate, run in prepare(workload, [OURS, FLOOR]).items()
     }
-    seconds = interleaved(steps, rounds=rounds)
+    seconds = interleaved(steps, rounds=rounds, clock=clock_for(device))
     growth = [seconds[f"{who} large"] / seconds[f"{who} small"] for who in (OURS, FLOOR)]
     print_row(f"`{name}`", *(f"{ratio:.1f}x" for ratio in growth))
 
@@ -108,42 +124,65 @@ def print_header(*cells: str) -> None:
     print("|---" * len(cells) + "|")
 
 
-def main() -> int:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--conllu", type=Path, help="real text, for CharWordEmbedding")
+    parser.add_argument("--device", default="cpu", help="cpu (one thread), cuda, cuda:1")
     parser.add_argument("--only", choices=ops_workloads.BUILDERS, help="time one op")
     parser.add_argument("--rounds", type=int, default=31, help="samples of each candidate")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the size of the work")
     args = parser.parse_args()
     if args.conllu and not args.conllu.is_file():
         parser.error(f"--conllu: no such file: {args.conllu}")
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(args.rounds, args.scale) < 1:
+        parser.error("--rounds and --scale must be at least 1")
+    try:
+        args.device = torch.empty(0, device=args.device).device
+    except (AssertionError, RuntimeError) as error:
+        parser.error(f"--device {args.device}: {error}")
+    return args
 
-    torch.set_num_threads(1)
-    keep_freed_memory()
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log into the table.
-    print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}")
-    if ops_workloads.torchrua is None:
-        print("torchrua is missing, so it is left out: pip install --no-deps torchrua")
 
+def chosen_builders(args: argparse.Namespace) -> dict[str, Callable[[int], Workload]]:
     builders = {n: b for n, b in ops_workloads.BUILDERS.items() if args.only in (None, n)}
     if text_builder := builders.pop("CharWordEmbedding", None):
         if args.conllu:
             builders["CharWordEmbedding"] = partial(text_builder, conllu_file=args.conllu)
         else:
             print("CharWordEmbedding needs real text, so it is left out: pass --conllu FILE")
+    return builders
+
+
+def main() -> None:
+    args = parse()
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log into the table.
+    machine = (
+        torch.cuda.get_device_name(args.device)
+        if args.device.type == "cuda"
+        else platform.machine()
+    )
+    print(f"torch {torch.__version__}, Python {platform.python_version()}, {machine}")
+    if ops_workloads.torchrua is None:
+        print("torchrua is missing, so it is left out: pip install --no-deps torchrua")
+    builders = chosen_builders(args)
 
     def build(name: str, scale: int) -> Workload:
         torch.manual_seed(0)
-        return builders[name](scale)
+        with args.device:  # Only while building: as the default device, it would slow each call.
+            return builders[name](scale)
 
-    print_header("Work", "Written with", "ms", "Peak MiB", "gradproof's speed-up", "Target")
-    met = [compare(build(name, 1), args.rounds) for name in builders]
-    print_header(f"Time at {SCALE} times the size", "gradproof", "The floor")
+    print_header(
+        "Work", "Written with", "ms", "Peak MiB", "gradproof's speed-up", "Launches", "Waits"
+    )
     for name in builders:
-        print_growth(name, build(name, 1), build(name, SCALE), min(args.rounds, 7))
-    return 0 if all(met) else 1
+        compare(build(name, args.scale), args.rounds, args.device)
+    if args.scale == 1:
+        print_header(f"Time at {SCALE} times the size", "gradproof", "The floor")
+        for name in builders:
+            print_growth(name, build(name, 1), build(name, SCALE), min(args.rounds, 7), args.device)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -25,10 +25,11 @@ OURS, FLOOR = "gradproof", "the floor"
 
 @dataclass
 class Workload:
+    """One piece of work, the ways to write it, and the tensors that get its gradient."""
+
     title: str
     leaves: list[Tensor]
     candidates: dict[str, Callable[[], Tensor]]
-    targets: dict[str, float]
 
     def __post_init__(self) -> None:
         if torchrua is None:
@@ -68,7 +69,6 @@ def apply_where(scale: int) -> Workload:
             "torchrua": rua,
             FLOOR: lambda: linear(packed),
         },
-        {"dense, then mask": 1.4, "boolean indexing": 1.0},
     )
 
 
@@ -79,7 +79,7 @@ def split_pad(scale: int) -> Workload:
 
     def boolean_assignment() -> Tensor:
         out = values.new_zeros(shape)
-        out[torch.arange(shape[1]) < lengths[:, None]] = values
+        out[torch.arange(shape[1], device=values.device) < lengths[:, None]] = values
         return out
 
     def nested() -> Tensor:
@@ -91,13 +91,12 @@ def split_pad(scale: int) -> Workload:
         [values],
         {
             OURS: lambda: ops.split_pad(values, lengths)[0],
-            "`pad_sequence(split)`": lambda: pad_sequence(values.split(sizes), batch_first=True),
             "boolean assignment": boolean_assignment,
+            "`pad_sequence(split)`": lambda: pad_sequence(values.split(sizes), batch_first=True),
             "`torch.nested`": nested,
             "torchrua": lambda: torchrua.C(values, lengths).left().data,
             FLOOR: lambda: nn.functional.pad(values, (0, 0, 0, shape[0] * shape[1] - len(values))),
         },
-        {"`pad_sequence(split)`": 50, "boolean assignment": 1.3},
     )
 
 
@@ -115,7 +114,7 @@ def apply_at(scale: int) -> Workload:
         return out
 
     def clone_and_index() -> Tensor:
-        out, samples = x.clone(), torch.arange(batch)
+        out, samples = x.clone(), torch.arange(batch, device=x.device)
         out[samples, index] = linear(x[samples, index])
         return out
 
@@ -124,11 +123,10 @@ def apply_at(scale: int) -> Workload:
         [x, packed, *linear.parameters()],
         {
             OURS: lambda: ops.apply_at(linear, x, index),
-            "a loop": loop,
             "clone and index": clone_and_index,
+            "a loop": loop,
             FLOOR: lambda: linear(packed),
         },
-        {"a loop": 25, "clone and index": 0.9},
     )
 
 
@@ -153,7 +151,6 @@ def add_diagonal_blocks(scale: int) -> Workload:
             "`torch.block_diag`": lambda: x + torch.block_diag(*blocks()),
             FLOOR: x.clone,
         },
-        {"a mask": 8, "`torch.block_diag`": 1.5},
     )
 
 
@@ -176,7 +173,7 @@ def char_word_embedding(scale: int, conllu_file: Path) -> Workload:
 
     def packed_lstm() -> Tensor:
         ids = pack_padded_sequence(
-            chars[real], lengths[real], batch_first=True, enforce_sorted=False
+            chars[real], lengths[real].cpu(), batch_first=True, enforce_sorted=False
         )
         return last_states(ids._replace(data=layer.embedding(ids.data)))
 
@@ -195,7 +192,6 @@ def char_word_embedding(scale: int, conllu_file: Path) -> Workload:
             "torchrua": rua,
             FLOOR: lambda: layer.encoder(layer.embedding(packed))[1][0],
         },
-        {"a packed BiLSTM": 1.8},
     )
 
 

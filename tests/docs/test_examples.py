@@ -104,5 +104,5 @@ def test_the_benchmark_runs_and_its_peers_agree(tmp_path):
     text.write_text(CONLLU.format(tag="ADV") * 3, encoding="utf-8")
     command = [sys.executable, ROOT / "benchmarks" / "ops.py", "--rounds", "1", "--conllu", text]
     done = subprocess.run(command, capture_output=True, text=True)
-    # The exit code depends on timings, so look for the last row of the last table instead.
+    assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1].startswith("| `CharWordEmbedding` |"), done.stderr

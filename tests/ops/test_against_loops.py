@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 from gradproof import ops
 from gradproof.nn import CharWordEmbedding, EmbeddingFusion, OneHotEmbedding, TimeDistributed
 
+pytestmark = pytest.mark.usefixtures("methods")
 quick = settings(max_examples=50, deadline=None, derandomize=True, database=None)
 # Sizes start at 0, so empty batches, sequences and rows all come up.
 shapes = st.lists(st.sampled_from([2, 3, 1, 0]), max_size=2).map(tuple)

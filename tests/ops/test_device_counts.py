@@ -38,3 +38,16 @@ def test_backward_is_counted():
         total.backward()
     assert counts.launches >= 2
     assert counts.waits == 1
+
+
+def test_an_lstm_cell_is_counted_as_fused_and_keeps_its_values():
+    cell = torch.nn.LSTMCell(3, 2)
+    state = torch.randn(4, 2), torch.randn(4, 2)
+
+    def gradients(outputs):
+        return outputs, torch.autograd.grad(outputs, list(cell.parameters()), state)
+
+    with counting() as counts:
+        outputs = cell(X, state)
+    assert counts.launched == {"addmm": 2, "lstm_cell": 1}
+    torch.testing.assert_close(gradients(outputs), gradients(cell(X, state)))

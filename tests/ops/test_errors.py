@@ -8,6 +8,8 @@ from gradproof import ops
 from gradproof.nn import CharWordEmbedding, EmbeddingFusion, OneHotEmbedding, TimeDistributed
 from gradproof.ops import BlockDiagonal
 
+pytestmark = pytest.mark.usefixtures("methods")
+
 X = ones(2, 3, 4)
 MASK = torch.tensor([[True, False, True], [True, True, False]])
 ROWS, SQUARE = ones(5, 4), ones(6, 6)
@@ -45,6 +47,7 @@ TYPE_ERRORS = [
     (lambda: PER_TOKEN(), "at least one tensor"),
     (lambda: FUSION(X, X, mask=MASK.float()), "mask must be a boolean|(2, 3)"),
     (lambda: WORDS(X), "chars must hold integers|(2, 3, 4)"),
+    (lambda: CharWordEmbedding(5, 2, 4, padding_idx="0"), "padding_idx must be an integer|str"),
     (lambda: CharWordEmbedding(5, 2, 4, encoder="cnn"), "encoder must be an nn.Module|str"),
 ]
 VALUE_ERRORS = [
@@ -68,7 +71,11 @@ VALUE_ERRORS = [
     (lambda: ops.split_pad(ROWS, [2, 5]), "add up to 7|pass them as ends="),
     (lambda: ops.split_pad(ROWS, [6, -1]), "must not be negative|sequence 1|(5, 4)"),
     (lambda: ops.split_pad(ROWS, ends=[3, 2, 5]), "must not decrease|sequence 1|(3,)"),
-    (lambda: ops.split_pad(ROWS, ends=[2, 4]), "ends stop at 4|(5, 4)"),
+    (lambda: ops.split_pad(ROWS, ends=[2, 4]), "ends stop at 4|position after|add 1|(5, 4)"),
+    (lambda: ops.split_pad(ROWS.byte(), [5], padding_value=-100), "padding_value=-100|uint8"),
+    (lambda: ops.split_pad(ROWS.char(), [5], padding_value=128), "padding_value=128|int8"),
+    (lambda: ops.split_pad(ROWS.bool(), [5], padding_value=-1), "padding_value=-1|bool"),
+    (lambda: ops.split_pad(ROWS.byte(), [5], padding_value=torch.tensor(-1)), "=-1|uint8"),
     (lambda: ops.split_pad(ROWS, [1, 4], max_length=3), "sequence 1 has 4 rows|max_length=3"),
     (lambda: ops.split_pad(ROWS, [5], padding_side="top"), "padding_side|'top'"),
     (lambda: ops.split_pad(ROWS.long(), [5], padding_value=-torch.inf), "padding_value=-inf"),

@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from device_counts import counting
 from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import gradproof.nn
 from gradproof import ops
 from gradproof.nn import CharWordEmbedding, EmbeddingFusion, OneHotEmbedding, TimeDistributed
-from gradproof.ops import BlockDiagonal
+from gradproof.ops import BlockDiagonal, _device, _select
 
 MASK = torch.tensor([[True, False, True], [False, False, True]])
 CHARS = torch.tensor([[[1, 2, 3], [2, 0, 0]], [[1, 2, 3], [0, 0, 0]]])
@@ -57,6 +58,11 @@ def layer_case(layer, shapes, selector=None, keyword=None, **options):
     return Case(call, [*shapes, *(p.shape for p in parameters.values())], selector, **options)
 
 
+class Where(nn.Sequential):
+    def forward(self, x, mask):
+        return ops.apply_where(self[0], x, mask, fill=0.5)
+
+
 def dense(w):
     return lambda rows: (rows @ w).tanh()
 
@@ -75,6 +81,7 @@ CASES = {
     "apply_where": Case(
         lambda x, w, mask: ops.apply_where(dense(w), x, mask), [(2, 3, 2), (2, 3)], MASK, reads=1
     ),
+    "apply_where Linear": layer_case(Where(nn.Linear(2, 3)), [(2, 3, 2)], MASK, "mask", reads=1),
     "apply_where tuples": Case(
         lambda x, y, fill, mask: torch.cat(
             ops.apply_where(lambda a, b: (a * b, a.sin()), (x, y), mask, fill=fill)
@@ -138,14 +145,34 @@ CASES = {
     ),
     "OneHotEmbedding": layer_case(OneHotEmbedding(3, 2), [(2, 3)]),
     "CharWordEmbedding": layer_case(
-        CharWordEmbedding(4, 2, 2), [], CHARS, "chars", reads=None, whole_graph=False
+        CharWordEmbedding(4, 2, 2), [], CHARS, "chars", reads=1, whole_graph=False
     ),
 }
 # Those whose result has a shape that is known without looking at any values.
 STATIC = ["apply_at", "split_pad ends", *(name for name, case in CASES.items() if case.reads == 0)]
 TRACES_UNKNOWN_SIZES = torch.__version__ >= "2.13"
 
-every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+# Those that have another method on a GPU.
+TWO_METHODS = {
+    *("apply_where Linear", "split_pad", "split_pad ends", "add_diagonal_blocks exact fit"),
+    *("BlockDiagonal", "TimeDistributed", "EmbeddingFusion", "CharWordEmbedding"),
+}
+RUNS = [*CASES, *(f"{name}, as on a GPU" for name in sorted(TWO_METHODS))]
+
+every_case = pytest.mark.parametrize("case", RUNS, indirect=True)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(_device, "is_gpu", lambda device: True)
+
+
+@pytest.fixture
+def case(request):
+    name, _, on_gpu = request.param.partition(", ")
+    if on_gpu:
+        request.getfixturevalue("as_on_a_gpu")
+    return CASES[name]
 
 
 def output_and_gradients(fn, inputs):
@@ -243,22 +270,94 @@ def test_selectors_on_the_cpu_serve_data_on_another_device():
     assert all(result.is_meta for result in results)
 
 
-class CountReads(TorchFunctionMode):
-    READS = {"item", "tolist", "nonzero", "cpu", "__bool__", "__int__", "__index__", "__float__"}
-    count = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += func.__name__ in self.READS
-        return func(*args, **(kwargs or {}))
+def cost(call, inputs):
+    with counting() as counts:
+        output = call(*inputs)
+        torch.autograd.grad(output, inputs, output.detach())
+    return counts
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if CASES[name].reads is not None])
-def test_the_host_reads_values_once_at_most(name):
+@pytest.mark.parametrize("name", CASES)
+def test_a_gpu_is_waited_for_once_at_most(name, as_on_a_gpu):
+    case = CASES[name]
+    is_dense = name in ("apply_where Linear", "TimeDistributed", "EmbeddingFusion")
+    assert cost(case, case.inputs()).waits == (0 if is_dense else case.reads)
+
+
+@pytest.mark.parametrize("name", sorted(TWO_METHODS))
+def test_the_two_methods_agree(name, request):
+    case = CASES[name]
+    inputs = case.inputs(torch.float64)
+    expected = output_and_gradients(case, inputs)
+    request.getfixturevalue("as_on_a_gpu")
+    assert_close(output_and_gradients(case, inputs), expected, rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("call", "shapes", "launches"),
+    [
+        (CASES["split_pad"], [(5, 2)], 6),
+        (ops.add_diagonal_blocks, [(4, 4), (2, 2, 2)], 2),
+    ],
+    ids=["split_pad", "add_diagonal_blocks"],
+)
+def test_launches_on_a_gpu(call, shapes, launches, as_on_a_gpu):
+    assert cost(call, Case(call, shapes).inputs()).launches <= launches
+
+
+@pytest.mark.parametrize("name", sorted(TWO_METHODS))
+def test_watching_a_gpu_method_finds_no_fault(name, as_on_a_gpu):
     case = CASES[name]
     inputs = case.inputs()
-    with CountReads() as reads:
-        case(*inputs)
-    assert reads.count == case.reads
+    with gradproof.watch() as watched:
+        case(*inputs).square().sum().backward()
+    assert watched.report.status == "clean", watched.report
+
+
+def test_each_letter_of_the_longest_word_costs_a_gpu_few_launches(as_on_a_gpu):
+    layer = CharWordEmbedding(4, 2, 2)
+    short, long = (
+        cost(lambda *_, n=n: layer(torch.ones(1, n, dtype=torch.long)), list(layer.parameters()))
+        for n in (5, 6)
+    )
+    assert long.launches - short.launches <= 12
+
+
+def test_the_fused_cell_is_kept_out_of_forward_mode(as_on_a_gpu, monkeypatch):
+    """On a GPU it has no forward-mode derivative."""
+    case = CASES["CharWordEmbedding"]
+    embedding, *others = case.inputs(torch.float64)
+    monkeypatch.delattr(torch, "lstm_cell")
+    with pytest.raises(AttributeError, match="lstm_cell"):
+        case(embedding, *others)
+    assert torch.func.hessian(lambda weight: case(weight, *others).sum())(embedding).any()
+    with forward_ad.dual_level():
+        dual = case(forward_ad.make_dual(embedding, embedding), *others)
+        assert forward_ad.unpack_dual(dual).tangent.any()
+
+
+def test_adding_blocks_to_a_transposed_matrix_gives_a_contiguous_one(as_on_a_gpu):
+    assert ops.add_diagonal_blocks(torch.ones(4, 4).T, torch.ones(2, 2, 2)).is_contiguous()
+
+
+def test_a_linear_that_is_hooked_or_large_sees_only_its_rows_on_a_gpu(as_on_a_gpu):
+    hooked, seen = nn.Linear(2, 2), []
+    hooked.register_forward_pre_hook(lambda module, args: seen.append(len(args[0])))
+    ops.apply_where(hooked, torch.ones(2, 3, 2), MASK)
+    assert seen == [3]
+
+    large, x = nn.Linear(2**15, 2**15, device="meta"), torch.empty(2, 3, 2**15, device="meta")
+    assert not _select._is_quicker_dense(large, x, MASK.to("meta"), 0.0)
+    assert _select._is_quicker_dense(large, x[:1], MASK[:1].to("meta"), 0.0)
+
+
+def test_nan_in_the_padding_reaches_no_gradient_on_a_gpu(as_on_a_gpu):
+    linear, padding = nn.Linear(2, 2), ~MASK[..., None]
+    x = torch.randn(2, 3, 2).masked_fill(padding, torch.nan).requires_grad_()
+    y = ops.apply_where(linear, x, MASK, fill=-torch.inf)
+    y.backward(torch.ones_like(y).masked_fill(padding, torch.nan))
+    assert y[~MASK].eq(-torch.inf).all() and not x.grad[~MASK].any()
+    assert_close(linear.weight.grad, x[MASK].sum(0).expand(2, 2))
 
 
 @pytest.fixture
@@ -338,4 +437,5 @@ def test_docstring_examples(package):
 def test_nothing_of_the_checker_is_imported():
     code = "import sys, gradproof.nn; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {name.split(".")[1] for name in loaded if name.startswith("gradproof.")} == {"nn", "ops"}
+    packages = {name.split(".")[1] for name in loaded if name.startswith("gradproof.")}
+    assert packages == {"nn", "ops", "_version"}

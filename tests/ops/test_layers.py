@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 from gradproof.nn import CharWordEmbedding, EmbeddingFusion, OneHotEmbedding, TimeDistributed
 
+pytestmark = pytest.mark.usefixtures("methods")
+
 LSTM_KEYS = [
     f"encoder.{name}_l0{direction}"
     for direction in ("", "_reverse")
@@ -166,6 +168,18 @@ def test_the_default_encoder_trades_weights_with_a_plain_lstm():
 def test_an_odd_width_and_a_negative_padding_idx():
     vectors = CharWordEmbedding(9, 3, 5, padding_idx=-1)(torch.tensor([[0, 8], [8, 8]]))
     assert vectors.count_nonzero(-1).tolist() == [5, 0]
+
+
+def test_without_a_padding_idx_every_id_is_a_character():
+    layer, padded = (
+        CharWordEmbedding(9, 3, 4, padding_idx=None),
+        CharWordEmbedding(9, 3, 4, padding_idx=8),
+    )
+    padded.load_state_dict(layer.state_dict())
+    chars = torch.tensor([[0, 0], [1, 0]])
+    assert_close(layer(chars), padded(chars))
+    layer(chars).sum().backward()
+    assert layer.embedding.weight.grad[0].all()
 
 
 def test_a_frozen_embedding_passes_gradient_to_one_hots():

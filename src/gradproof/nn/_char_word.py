@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from gradproof.nn._bilstm import WordBiLSTM
 from gradproof.nn._per_token import reset_layers
-from gradproof.ops._checks import as_count, as_integers, check_tensor, describe, read
+from gradproof.ops._checks import as_count, as_integer, as_integers, check_tensor, describe, read
+from gradproof.ops._device import send
 from gradproof.ops._rows import flatten_rows, place_rows
 
 Word = tuple[int, ...]
@@ -19,7 +20,7 @@ class CharWordEmbedding(nn.Module):
 
     Each distinct word is encoded once, and without padding, so a word's vector depends on nothing
     but the word. `padding_idx` is skipped wherever it stands, and a word with no characters is
-    zero.
+    zero. With `padding_idx=None` every id is a character.
 
     The default encoder is a BiLSTM, whose two final states are concatenated. `encoder` may be
     another `nn.LSTM`, `nn.GRU` or `nn.RNN`, or any module that maps `(words, length, char_dim)`
@@ -36,7 +37,7 @@ class CharWordEmbedding(nn.Module):
         char_dim: int,
         out_dim: int,
         *,
-        padding_idx: int = 0,
+        padding_idx: int | None = 0,
         encoder: nn.Module | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -45,9 +46,7 @@ class CharWordEmbedding(nn.Module):
         self.num_chars = as_count("num_chars", num_chars, minimum=1)
         self.char_dim = as_count("char_dim", char_dim, minimum=1)
         self.out_dim = as_count("out_dim", out_dim, minimum=1)
-        if not -num_chars <= padding_idx < num_chars:
-            raise ValueError(f"{padding_idx=} is out of range for {num_chars=}")
-        self.padding_idx = padding_idx % num_chars
+        self.padding_idx = _as_padding_idx(padding_idx, self.num_chars)
         self.embedding = nn.Embedding(
             num_chars, char_dim, self.padding_idx, device=device, dtype=dtype
         )
@@ -77,7 +76,7 @@ class CharWordEmbedding(nn.Module):
         distinct = sorted(dict.fromkeys(words), key=len, reverse=True)
         numbers = {word: number for number, word in enumerate(distinct)}
         vectors = self._encode_sorted(distinct)
-        copies = _on_cpu(numbers[word] for word in words).to(vectors.device)
+        copies = send(_on_cpu(numbers[word] for word in words), vectors.device)
         return place_rows(vectors.index_select(0, copies), positions, chars.shape[:-1])
 
     def _read_words(self, chars: Tensor) -> tuple[Tensor, list[Word]]:
@@ -86,7 +85,8 @@ class CharWordEmbedding(nn.Module):
         if chars.ndim == 0:
             raise ValueError("chars must have shape (..., chars), but has shape ()")
         ids = flatten_rows(as_integers("chars", chars).cpu(), chars.ndim - 1)
-        owners, columns = (ids != self.padding_idx).nonzero(as_tuple=True)
+        real = torch.ones_like(ids) if self.padding_idx is None else ids != self.padding_idx
+        owners, columns = real.nonzero(as_tuple=True)
         letters = read(ids[owners, columns])
         for extreme in (min(letters, default=0), max(letters, default=0)):
             if not 0 <= extreme < self.num_chars:
@@ -104,14 +104,16 @@ class CharWordEmbedding(nn.Module):
         ids = _on_cpu(chain.from_iterable(words))
         if isinstance(self.encoder, WordBiLSTM):
             alphabet, letters = ids.unique(return_inverse=True)
-            vectors = self.embedding(alphabet.to(device))
+            vectors = self.embedding(send(alphabet, device))
             states = self.encoder.final_states(vectors, letters, _on_cpu(map(len, words)))
             return states[:, : self.out_dim]  # Two directions give one too many for an odd width.
 
         shapes = [(len(list(group)), length) for length, group in groupby(words, key=len)]
         # With no words the encoder still runs, so that its gradients are zeros instead of None.
         shapes = shapes or [(0, 1)]
-        groups = self.embedding(ids.to(device)).split([count * length for count, length in shapes])
+        groups = self.embedding(send(ids, device)).split(
+            [count * length for count, length in shapes]
+        )
         return torch.cat(
             [self._encode(g.unflatten(0, shape)) for g, shape in zip(groups, shapes, strict=True)]
         )
@@ -134,6 +136,15 @@ class CharWordEmbedding(nn.Module):
                 f"gave {describe(vectors)}"
             )
         return vectors
+
+
+def _as_padding_idx(padding_idx: int | None, num_chars: int) -> int | None:
+    if padding_idx is None:
+        return None
+    padding_idx = as_integer("padding_idx", padding_idx)
+    if not -num_chars <= padding_idx < num_chars:
+        raise ValueError(f"{padding_idx=} is out of range for {num_chars=}")
+    return padding_idx % num_chars
 
 
 def _on_cpu(numbers: Iterable[int]) -> Tensor:

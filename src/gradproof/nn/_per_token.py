@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gradproof.ops import apply_where
 from gradproof.ops._checks import as_count, check_mask, check_tensor, describe
+from gradproof.ops._device import prefers_few_launches
 
 
 class TimeDistributed(nn.Module):
@@ -65,14 +66,7 @@ class TimeDistributed(nn.Module):
         tensors = list(named.values())
 
         if mask is None:
-            unbatched = all(t.ndim <= 2 and t.is_floating_point() for t in tensors)
-            dims = 1 if unbatched else 2
-            if any(t.ndim < dims or t.shape[:dims] != tensors[0].shape[:dims] for t in tensors):
-                raise ValueError(
-                    "without a mask, the inputs must all start with the same (batch, time), but "
-                    f"their shapes are {[tuple(t.shape) for t in tensors]}"
-                )
-            mask = _nonzero_tokens(tensors, dims)
+            mask = _nonzero_tokens(tensors, _token_dims(tensors))
         for name, tensor in named.items():
             check_mask("mask", mask, name, tensor)
 
@@ -80,7 +74,7 @@ class TimeDistributed(nn.Module):
             by_keyword = dict(zip(keywords, tokens[len(inputs) :], strict=True))
             return self.module(*tokens[: len(inputs)], **(kwargs | by_keyword))
 
-        return apply_where(call, tensors, mask)
+        return apply_where(call if kwargs else self.module, tensors, mask)
 
 
 class EmbeddingFusion(nn.Module):
@@ -120,6 +114,21 @@ class EmbeddingFusion(nn.Module):
     def forward(self, *embeddings: Tensor | Sequence[Tensor], mask: Tensor | None = None) -> Tensor:
         listed = len(embeddings) == 1 and isinstance(embeddings[0], (list, tuple))
         parts: Any = embeddings[0] if listed else embeddings
+        tokens = self._token_shape(parts)
+        if mask is None:
+            mask = _nonzero_tokens(parts, len(tokens))
+        check_mask("mask", mask, "embeddings[0]", parts[0])
+        if mask.ndim != len(tokens):
+            raise ValueError(
+                f"mask must have one entry per token, {tokens}, but has shape {tuple(mask.shape)}"
+            )
+        if prefers_few_launches(mask.device):  # Joined first, the rows are picked in one go.
+            fused: Tensor = apply_where(self.linear, torch.cat(parts, -1), mask)
+            return fused
+        return apply_where(self._fuse, parts, mask)
+
+    def _token_shape(self, parts: Sequence[Tensor]) -> tuple[int, ...]:
+        """The leading dimensions, which the embeddings must share."""
         for number, part in enumerate(parts):
             check_tensor(f"embeddings[{number}]", part)
         shapes = [tuple(part.shape) for part in parts]
@@ -130,15 +139,7 @@ class EmbeddingFusion(nn.Module):
                 f"in_dims={self.in_dims} calls for embeddings of shapes {expected}, but got "
                 f"{shapes}. A mask goes by keyword."
             )
-
-        if mask is None:
-            mask = _nonzero_tokens(parts, len(tokens))
-        check_mask("mask", mask, "embeddings[0]", parts[0])
-        if mask.ndim != len(tokens):
-            raise ValueError(
-                f"mask must have one entry per token, {tokens}, but has shape {tuple(mask.shape)}"
-            )
-        return apply_where(self._fuse, parts, mask)
+        return tokens
 
     def _fuse(self, *tokens: Tensor) -> Tensor:
         fused: Tensor = self.linear(torch.cat(tokens, -1))
@@ -158,8 +159,19 @@ def reset_layers(module: nn.Module) -> None:
         module._reset_parameters()
 
 
+def _token_dims(tensors: Sequence[Tensor]) -> int:
+    """How many leading dimensions count the tokens, when no mask says so."""
+    dims = 1 if all(t.ndim <= 2 and t.is_floating_point() for t in tensors) else 2
+    if any(t.ndim < dims or t.shape[:dims] != tensors[0].shape[:dims] for t in tensors):
+        raise ValueError(
+            "without a mask, the inputs must all start with the same (batch, time), but "
+            f"their shapes are {[tuple(t.shape) for t in tensors]}"
+        )
+    return dims
+
+
 def _nonzero_tokens(tensors: Sequence[Tensor], dims: int) -> Tensor:
-    real = torch.zeros(tensors[0].shape[:dims], dtype=torch.bool, device=tensors[0].device)
-    for tensor in tensors:
-        real = real | (tensor != 0).unsqueeze(-1).flatten(dims).any(-1)
+    real, *others = [(tensor != 0).unsqueeze(-1).flatten(dims).any(-1) for tensor in tensors]
+    for other in others:
+        real = real | other
     return real

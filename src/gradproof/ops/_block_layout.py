@@ -11,8 +11,12 @@ import torch
 from torch import Tensor
 
 from gradproof.ops._checks import as_count, check_tensor
+from gradproof.ops._device import prefers_few_launches, send
 
 Size = int | Sequence[int]
+
+# Up to this many elements, a GPU passes over a matrix twice more sooner than it builds an index.
+_MOST_DENSE_ELEMENTS = 2**24
 
 
 class BlockLayout:
@@ -68,7 +72,7 @@ class BlockLayout:
                 starts.setdefault(size, []).append(start)
                 start += size
             return [
-                torch.tensor(group, dtype=torch.long, device=device)[:, None]
+                send(torch.tensor(group, dtype=torch.long, device="cpu"), device)[:, None]
                 + torch.arange(size, device=device)
                 for size, group in starts.items()
             ]
@@ -102,6 +106,8 @@ class BlockLayout:
     def write(self, x: Tensor, stacks: Sequence[Tensor], *, add: bool) -> Tensor:
         """Return a copy of `x` with the stacks added to its blocks, or put in their place."""
         if not isinstance(self.size, tuple) and self.total % self.size == 0:
+            if add and prefers_few_launches(x.device) and x.numel() <= _MOST_DENSE_ELEMENTS:
+                return (x + _dense(stacks[0].to(x.dtype))).contiguous()
             return self._write_pieces(x, stacks[0], self.size, add=add)
         index = _join(self._entries(x.device)).expand(*x.shape[:-2], -1)
         values = _join(stacks).to(x.dtype).expand(index.shape)
@@ -115,7 +121,7 @@ class BlockLayout:
         pieces = x.reshape(*leading, self.total * count, size)
         values = stack.flatten(-3, -2).to(x.dtype).expand(*leading, self.total, size)
         put = torch.index_add if add else torch.index_copy
-        return put(pieces, -2, rows * count + rows // size, values).reshape(x.shape)
+        return put(pieces, -2, (rows // size).add(rows, alpha=count), values).reshape(x.shape)
 
     def _entries(self, device: torch.device) -> list[Tensor]:
         """For each stack, where its elements lie in the flattened matrix."""
@@ -146,6 +152,12 @@ def lines_up(leading: Sequence[int], target: Sequence[int]) -> bool:
     if len(leading) != len(target):
         return len(leading) == 0
     return all(size == 1 or size == wanted for size, wanted in zip(leading, target, strict=True))  # noqa: SIM109
+
+
+def _dense(stack: Tensor) -> Tensor:
+    """The matrix that has these blocks, and zeros elsewhere. Its backward is only a view."""
+    grid = stack.movedim(-3, -1).diag_embed(dim1=-4, dim2=-2)  # (..., n, B, n, B)
+    return grid.flatten(-2).flatten(-3, -2)
 
 
 def _join(stacks: Sequence[Tensor]) -> Tensor:

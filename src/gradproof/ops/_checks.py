@@ -58,13 +58,34 @@ def _kind(tensor: Tensor) -> tuple[bool, ...]:
     return tensor.is_complex(), tensor.is_floating_point(), tensor.dtype != torch.bool
 
 
-def as_count(name: str, value: Any, *, minimum: int) -> int:
+def check_fits(name: str, fill: float | Tensor, rows: Tensor) -> None:
+    """Refuse a value that rows of integers or booleans would round or wrap."""
+    if rows.is_floating_point() or rows.is_complex():
+        return
+    if isinstance(fill, Tensor):
+        is_cast = fill.dtype != rows.dtype and can_read(fill)
+        fits = not is_cast or bool((fill.to(rows.dtype) == fill).all())
+    elif rows.dtype == torch.bool:
+        fits = fill in (0, 1)
+    else:
+        limits = torch.iinfo(rows.dtype)
+        fits = fill % 1 == 0 and limits.min <= fill <= limits.max
+    if not fits:
+        raise ValueError(f"{name}={fill} can't be stored in rows of {rows.dtype}")
+
+
+def as_integer(name: str, value: Any) -> int:
     if not isinstance(value, (int, torch.SymInt)):
         try:
             value = operator.index(value)
         except TypeError:
             raise TypeError(f"{name} must be an integer, but is {describe(value)}") from None
-    count: int = value
+    integer: int = value
+    return integer
+
+
+def as_count(name: str, value: Any, *, minimum: int) -> int:
+    count = as_integer(name, value)
     if count < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but is {count}")
     return count

@@ -69,6 +69,8 @@ def _check_floating(name: str, tensor: Tensor) -> None:
 
 
 class _Substitute(torch.autograd.Function):
+    """The value of one tensor, with the gradient of another."""
+
     generate_vmap_rule = True
 
     @staticmethod

@@ -1,7 +1,7 @@
 """Sequences of different lengths: from flat rows to a padded batch and back, and filtering."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from gradproof.ops._checks import (
     check_tensor,
     read,
 )
+from gradproof.ops._device import prefers_few_launches, send
 from gradproof.ops._rows import place_rows, take_rows, true_positions
 
 
@@ -49,30 +50,15 @@ def split_pad(
     if max_length is not None:
         max_length = as_count("max_length", max_length, minimum=0)
 
-    if lengths is not None and ends is None:
-        name, given = "lengths", as_integers("lengths", lengths)
-        sizes = given.reshape(-1)
-    elif ends is not None and lengths is None:
-        name, given = "ends", as_integers("ends", ends)
-        sizes = given.reshape(-1).diff(prepend=given.new_zeros(1))
-    else:
-        raise TypeError("give exactly one of lengths and ends")
-    width = _padded_length(values, sizes, max_length, name, given.shape)
-
-    # The rows of a sequence move together: from where it ends in `values` to where it ends padded.
-    sizes = sizes.to(values.device)
-    count, steps = values.shape[0], torch.arange(width, device=values.device)
-    new_ends = torch.arange(sizes.shape[0], device=values.device) * width
+    name, sizes = _sizes(lengths, ends)
+    width = _padded_length(values, sizes, max_length, name)
+    shape = (*sizes.shape, width)
+    sizes = send(sizes.reshape(-1), values.device)
     if padding_side == "right":
-        new_ends, mask = new_ends + sizes, steps < sizes[:, None]
+        mask = torch.arange(width, device=values.device) < sizes[:, None]
     else:
-        new_ends, mask = new_ends + width, steps >= width - sizes[:, None]
-    positions = torch.arange(count, device=values.device)
-    if sizes.shape[0]:
-        shifts = new_ends - sizes.cumsum(0)
-        positions = positions + shifts.repeat_interleave(sizes, output_size=count)
-
-    shape = (*given.shape, width)
+        mask = torch.arange(width - 1, -1, -1, device=values.device) < sizes[:, None]
+    positions = _padded_positions(mask, sizes, values.shape[0], padding_side)
     return place_rows(values, positions, shape, padding_value, "padding_value"), mask.view(shape)
 
 
@@ -106,7 +92,7 @@ def compact(x: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
     starts = torch.arange(lengths.numel(), device=keep.device) * keep.shape[-1]
     rows = take_rows(x, (starts.view(lengths.shape) + order).reshape(-1), keep.ndim)
 
-    mask = (torch.arange(width, device=keep.device) < lengths).to(x.device)
+    mask = send(torch.arange(width, device=keep.device) < lengths, x.device)
     row_shape = x.shape[keep.ndim :]
     padding = ~mask.view(*mask.shape, *[1] * len(row_shape))
     return rows.view(*mask.shape, *row_shape).masked_fill(padding, 0), mask
@@ -131,10 +117,7 @@ def drop_rows(
     check_tensor("x", x)
     if not atol >= 0:
         raise ValueError(f"atol must be zero or more, but is {atol}")
-    if isinstance(rows, (list, tuple)) and rows and isinstance(rows[0], Tensor):
-        rows = torch.stack(list(rows))
-    # Rounded as x was, so that 0.1 finds 0.1 in every precision.
-    rows = torch.as_tensor(rows, dtype=x.dtype if x.is_floating_point() else None, device=x.device)
+    rows = _rows_like(x, rows)
     if x.ndim < 2 or rows.ndim not in (1, 2) or rows.shape[-1] != x.shape[-1]:
         raise ValueError(
             f"rows must have shape (W,) or (R, W) for x of shape (..., L, W), but rows has shape "
@@ -151,6 +134,15 @@ def drop_rows(
     return compact(x, keep)
 
 
+def _rows_like(x: Tensor, rows: Any) -> Tensor:
+    """The rows as one tensor, rounded as `x` was, so that 0.1 finds 0.1 in every precision."""
+    if isinstance(rows, (list, tuple)) and rows and isinstance(rows[0], Tensor):
+        rows = torch.stack(list(rows))
+    dtype = x.dtype if x.is_floating_point() else None
+    device = rows.device if isinstance(rows, Tensor) else "cpu"
+    return send(torch.as_tensor(rows, dtype=dtype, device=device), x.device)
+
+
 def _check_sequence_mask(mask_name: str, mask: Tensor, name: str, x: Tensor) -> None:
     check_mask(mask_name, mask, name, x)
     if mask.ndim == 0:
@@ -165,32 +157,66 @@ def _longest(lengths: Tensor) -> int:
     return longest
 
 
-def _padded_length(
-    values: Tensor, sizes: Tensor, max_length: int | None, name: str, given_shape: Sequence[int]
-) -> int:
+def _sizes(lengths: Integers | None, ends: Integers | None) -> tuple[str, Tensor]:
+    """The name of the argument that was given, and the sequences' lengths in its shape."""
+    if lengths is not None and ends is None:
+        return "lengths", as_integers("lengths", lengths)
+    if ends is not None and lengths is None:
+        given = as_integers("ends", ends)
+        return "ends", given.reshape(-1).diff(prepend=given.new_zeros(1)).view(given.shape)
+    raise TypeError("give exactly one of lengths and ends")
+
+
+def _padded_length(values: Tensor, sizes: Tensor, max_length: int | None, name: str) -> int:
     """Check that `sizes` account for the rows of `values`, with one read at most."""
-    if sizes.shape[0] == 0:
+    flat, count = sizes.reshape(-1), values.shape[0]
+    if flat.shape[0] == 0:
         shortest = longest = total = 0
-    elif can_read(sizes):
-        shortest, longest, total = read(torch.stack([*sizes.aminmax(), sizes.sum()]))
+    elif can_read(flat):
+        flat = flat.cpu()
+        shortest, longest, total = read(torch.stack([*flat.aminmax(), flat.sum()]))
     else:
-        width = _longest(sizes) if max_length is None else max_length
-        valid = ((sizes >= 0) & (sizes <= width)).all() & (sizes.sum() == values.shape[0])
+        width = _longest(flat) if max_length is None else max_length
+        valid = ((flat >= 0) & (flat <= width)).all() & (flat.sum() == count)
         assert_in_graph(valid, f"{name} must cover the rows of values and fit in max_length")
         return width
 
     if shortest < 0:
         problem = "ends must not decrease" if name == "ends" else "lengths must not be negative"
-        problem += f", but sequence {int(sizes.argmin())} would have {shortest} rows"
-    elif total != values.shape[0]:
-        problem = "ends stop at" if name == "ends" else "lengths add up to"
-        problem += f" {total}, but values has {values.shape[0]} rows"
-        if name == "lengths" and sizes.shape[0] and sizes[-1] == values.shape[0]:
-            problem += " (if these are end positions, pass them as ends=)"
+        problem += f", but sequence {int(flat.argmin())} would have {shortest} rows"
+    elif total != count:
+        problem = _wrong_total(name, flat, total, count)
     elif max_length is not None and longest > max_length:
-        problem = f"sequence {int(sizes.argmax())} has {longest} rows, but {max_length=}"
+        problem = f"sequence {int(flat.argmax())} has {longest} rows, but {max_length=}"
     else:
         return longest if max_length is None else max_length
     raise ValueError(
-        f"{problem}; {name} has shape {tuple(given_shape)} and values {tuple(values.shape)}"
+        f"{problem}; {name} has shape {tuple(sizes.shape)} and values {tuple(values.shape)}"
     )
+
+
+def _wrong_total(name: str, sizes: Tensor, total: int, count: int) -> str:
+    problem = "ends stop at" if name == "ends" else "lengths add up to"
+    problem += f" {total}, but values has {count} rows"
+    if name == "ends" and total == count - 1:
+        problem += (
+            " (each end is the position after a sequence's last row; if these are the positions "
+            "of the last rows, add 1)"
+        )
+    elif name == "lengths" and sizes.shape[0] and sizes[-1] == count:
+        problem += " (if these are end positions, pass them as ends=)"
+    return problem
+
+
+def _padded_positions(mask: Tensor, sizes: Tensor, count: int, padding_side: str) -> Tensor:
+    """Where each of the `count` rows goes. Their number is known, so nothing is waited for."""
+    if sizes.shape[0] == 0:
+        return sizes.new_empty(0)
+    if prefers_few_launches(mask.device) and count:
+        return mask.view(-1).nonzero_static(size=count).squeeze(1)
+    # The rows of a sequence move together: from where it ends in `values` to where it ends padded.
+    width = mask.shape[1]
+    starts = torch.arange(sizes.shape[0], device=sizes.device) * width
+    shifts = starts + (sizes if padding_side == "right" else width) - sizes.cumsum(0)
+    rows = torch.arange(count, device=sizes.device)
+    return rows + shifts.repeat_interleave(sizes, output_size=count)

@@ -12,6 +12,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradproof.ops._checks import check_fits
+from gradproof.ops._device import send
+
 
 def true_positions(mask: Tensor) -> Tensor:
     return mask.reshape(-1).nonzero().squeeze(1)
@@ -23,7 +26,7 @@ def flatten_rows(x: Tensor, leading_dims: int) -> Tensor:
 
 
 def take_rows(x: Tensor, positions: Tensor, leading_dims: int) -> Tensor:
-    return flatten_rows(x, leading_dims).index_select(0, positions.to(x.device))
+    return flatten_rows(x, leading_dims).index_select(0, send(positions, x.device))
 
 
 def place_rows(
@@ -36,16 +39,20 @@ def place_rows(
     """Undo `take_rows`, with `fill` in the rows that were not taken."""
     row_shape = rows.shape[1:]
     shape = (math.prod(leading_shape), *row_shape)
+    check_fits(fill_name, fill, rows)
     if isinstance(fill, Tensor):  # new_full would take its value and leave its gradient.
         if fill.ndim and fill.shape != row_shape:
             raise ValueError(
                 f"{fill_name} has shape {tuple(fill.shape)}; it must be a scalar or have the "
                 f"shape of one row, {tuple(row_shape)}"
             )
-        flat = fill.to(rows).expand(shape).clone(memory_format=torch.contiguous_format)
+        flat = (
+            send(fill, rows.device)
+            .to(rows.dtype)
+            .expand(shape)
+            .clone(memory_format=torch.contiguous_format)
+        )
     else:
-        if not (rows.is_floating_point() or rows.is_complex()) and fill % 1 != 0:
-            raise ValueError(f"{fill_name}={fill} can't be stored in rows of {rows.dtype}")
         flat = rows.new_full(shape, fill)
-    flat.index_copy_(0, positions.to(rows.device), rows)
+    flat.index_copy_(0, send(positions, rows.device), rows)
     return flat.view((*leading_shape, *row_shape))

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradproof.ops._checks import (
     Integers,
@@ -19,9 +19,13 @@ from gradproof.ops._checks import (
     describe,
     read,
 )
+from gradproof.ops._device import prefers_few_launches, send
 from gradproof.ops._rows import flatten_rows, place_rows, take_rows, true_positions
 
 Result = TypeVar("Result")
+
+# Below this many multiplications, a GPU does the skipped rows sooner than it can be waited for.
+_MOST_DENSE_PRODUCTS = 2**32
 
 
 def apply_where(
@@ -35,7 +39,7 @@ def apply_where(
 
     `fn` is called once, with the kept rows stacked as `(rows, ...)`; a tuple `x` gives it one
     argument per tensor. It returns one row per row, as a tensor or a tuple, list or dict of them.
-    Skipped rows never enter `fn`, so a NaN there reaches no gradient. If nothing is kept, `fn`
+    Skipped values never enter `fn`, so a NaN there reaches no gradient. If nothing is kept, `fn`
     runs on zero rows, so that its parameters get zero gradients instead of None.
 
     >>> x = torch.tensor([4.0, -1.0, 9.0])
@@ -48,7 +52,10 @@ def apply_where(
     for number, tensor in enumerate(inputs):
         check_mask("mask", mask, f"x[{number}]" if len(inputs) > 1 else "x", tensor)
 
-    positions = true_positions(mask)
+    if len(inputs) == 1 and _is_quicker_dense(fn, inputs[0], mask, fill):
+        return cast(Result, _linear_where(fn, inputs[0], mask, fill))
+
+    positions = send(true_positions(mask), inputs[0].device)
     count = positions.shape[0]
     result = _call("fn", fn, [take_rows(t, positions, mask.ndim) for t in inputs], count)
 
@@ -79,7 +86,7 @@ def apply_at(fn: Callable[[Tensor], Tensor], x: Tensor, index: Integers) -> Tens
         positions = _indexed_positions(x, as_integers("index", index))
         flat = flatten_rows(x, 2)
 
-    positions = positions.to(x.device)
+    positions = send(positions, x.device)
     rows = flat.index_select(0, positions)
     replacements = as_replacement(_call("fn", fn, [rows], positions.shape[0]), rows, x)
     return flat.index_copy(0, positions, replacements).view_as(x)
@@ -101,15 +108,7 @@ def branch(
     """
     check_boolean("condition", condition)
     dims = condition.ndim
-    has_rows = [isinstance(arg, Tensor) and (arg.ndim > 0 or dims == 0) for arg in args]
-    if not any(has_rows):
-        raise ValueError(
-            f"args must hold a tensor with a row for each entry of condition, which has shape "
-            f"{tuple(condition.shape)}"
-        )
-    for number, arg in enumerate(args):
-        if has_rows[number]:
-            check_mask("condition", condition, f"args[{number}]", arg)
+    has_rows = _which_have_rows(condition, args)
 
     def run(name: str, fn: Callable[..., Result], positions: Tensor) -> Any:
         rows = [
@@ -137,6 +136,42 @@ def branch(
         merge, run("if_true", if_true, chosen), run("if_false", if_false, others)
     )
     return merged
+
+
+def _which_have_rows(condition: Tensor, args: Sequence[Any]) -> list[bool]:
+    """For each argument of `branch`, whether it is split by row."""
+    has_rows = [isinstance(arg, Tensor) and (arg.ndim > 0 or condition.ndim == 0) for arg in args]
+    if not any(has_rows):
+        raise ValueError(
+            f"args must hold a tensor with a row for each entry of condition, which has shape "
+            f"{tuple(condition.shape)}"
+        )
+    for number, arg in enumerate(args):
+        if has_rows[number]:
+            check_mask("condition", condition, f"args[{number}]", arg)
+    return has_rows
+
+
+def _is_quicker_dense(fn: Any, x: Tensor, mask: Tensor, fill: float | Tensor) -> bool:
+    if not (prefers_few_launches(mask.device) and _is_plain_linear(fn)):
+        return False
+    fits = x.device == mask.device and x.ndim > mask.ndim and x.shape[-1] == fn.in_features
+    is_small = x.numel() * fn.out_features <= _MOST_DENSE_PRODUCTS
+    return bool(fits and is_small and not isinstance(fill, Tensor))
+
+
+def _is_plain_linear(fn: object) -> bool:
+    """Only a `Linear` with no hook is known to treat each row alone, and to be safe on zeros."""
+    return type(fn) is nn.Linear and not any(
+        value for name, value in vars(fn).items() if name == "forward" or name.endswith("_hooks")
+    )
+
+
+def _linear_where(linear: Callable[..., Any], x: Tensor, mask: Tensor, fill: Any) -> Tensor:
+    """Run every row, with zeros for the skipped ones. This needs no count of the rows kept."""
+    keep = mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim))
+    everywhere: Tensor = linear(x.where(keep, 0))
+    return everywhere.where(keep, fill).contiguous()
 
 
 def _indexed_positions(x: Tensor, index: Tensor) -> Tensor:
@@ -217,13 +252,20 @@ def _map_results(fn: Callable[..., Tensor], *results: Any) -> Any:
         return fn(*results)
     if first is None and last is None:
         return None
-    if isinstance(first, dict) and isinstance(last, dict) and set(first) == set(last):
+    if _have_same_keys(first, last):
         return {key: _map_results(fn, *[result[key] for result in results]) for key in first}
-    if isinstance(first, (tuple, list)) and isinstance(last, (tuple, list)):  # noqa: SIM102
-        if len(first) == len(last):
-            items = [_map_results(fn, *parts) for parts in zip(*results, strict=True)]
-            return type(first)(*items) if hasattr(first, "_asdict") else type(first)(items)
+    if _have_same_length(first, last):
+        items = [_map_results(fn, *parts) for parts in zip(*results, strict=True)]
+        return type(first)(*items) if hasattr(first, "_asdict") else type(first)(items)
     raise TypeError(
         "results must be tensors, or tuples, lists or dicts of tensors that match item for item, "
         f"but got {' and '.join(describe(result) for result in results)}"
     )
+
+
+def _have_same_keys(a: object, b: object) -> bool:
+    return isinstance(a, dict) and isinstance(b, dict) and set(a) == set(b)
+
+
+def _have_same_length(a: object, b: object) -> bool:
+    return isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)) and len(a) == len(b)
