@@ -95,20 +95,24 @@ def _explanation(finding: Finding, report: Report) -> list[str]:
 
 def _notifications(report: Report) -> Iterator[tuple[str, str]]:
     """What there is to say about the run as a whole, each with its level."""
-    report = module_groups.with_readable_names(report)
     if report.status not in ("clean", "findings"):
         traceback = report.internal_error or report.script_error or ""
         yield "error", f"{wording.headline(report)}\n{traceback}".rstrip()
     elif report.left_out or report.incomplete:
         yield "warning", wording.headline(report)
+    for text in _notes(module_groups.with_readable_names(report)):
+        yield "note", text
+
+
+def _notes(report: Report) -> Iterator[str]:
     for blind_spot in wording.not_seen(report):
-        yield "note", f"not seen: {blind_spot}"
+        yield f"not seen: {blind_spot}"
     if report.restored:
-        yield "note", f"put back: {wording.restored(report)}"
+        yield f"put back: {wording.restored(report)}"
     if report.terms:
-        yield "note", "\n".join(["loss terms:", *terms.sentences(report)])
+        yield "\n".join(["loss terms:", *terms.sentences(report)])
     if report.course and (troubles := course.sentences(report.course)):
-        yield "note", "\n".join(["over the run:", *troubles])
+        yield "\n".join(["over the run:", *troubles])
 
 
 def _abridged(lines: list[str]) -> str:

@@ -22,14 +22,13 @@ class Coverage:
 
 
 def coverage(parameters: list[Parameter]) -> Coverage:
-    trainable = [p for p in parameters if p.state != "frozen" and 0 not in p.shape]
+    trainable = list(filter(_is_trainable, parameters))
     training = {_model(p) for p in trainable if p.state != "idle"}
+    models = dict.fromkeys(map(_model, trainable))
     return Coverage(
-        reached=[p for p in trainable if has_gradient(p)],
+        reached=list(filter(has_gradient, trainable)),
         missed=[p for p in trainable if not has_gradient(p) and _model(p) in training],
-        idle_models=[
-            name for name in dict.fromkeys(map(_model, trainable)) if name not in training
-        ],
+        idle_models=[name for name in models if name not in training],
     )
 
 
@@ -37,6 +36,10 @@ def has_gradient(parameter: Parameter) -> bool:
     """Was it seen to get a gradient that is finite and not zero?"""
     measured = any(norm and math.isfinite(norm) for norm in parameter.gradient_norms)
     return measured and parameter.reached and parameter.state != "starved"
+
+
+def _is_trainable(parameter: Parameter) -> bool:
+    return parameter.state != "frozen" and 0 not in parameter.shape
 
 
 def _model(parameter: Parameter) -> str:

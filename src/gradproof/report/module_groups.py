@@ -148,11 +148,7 @@ def fold(kinds: Mapping[str, Hashable], limit: int, mixed_limit: int) -> list[Gr
     def rank(group: Group) -> tuple[bool, int, int]:
         return not group.is_mixed, group.label.count("."), -len(group.modules)
 
-    if not kinds:
-        return []
-    groups = _halve(tuple(kinds), kinds)
-    if len(groups) == 1 or len(_children(tuple(kinds), kinds)) <= limit:
-        groups = list(_split(tuple(kinds), kinds))
+    groups = _top_groups(kinds, limit) if kinds else []
     settled: set[Group] = set()
     while waiting := [g for g in groups if len(g.modules) > 1 and g not in settled]:
         first = min(map(rank, waiting))
@@ -160,6 +156,15 @@ def fold(kinds: Mapping[str, Hashable], limit: int, mixed_limit: int) -> list[Gr
         groups = _unfold(groups, chosen, kinds, limit if first[0] else mixed_limit)
         settled |= chosen
     return groups
+
+
+def _top_groups(kinds: Mapping[str, Hashable], limit: int) -> list[Group]:
+    """The root's children. A run of like layers that is too long for `limit` becomes two ranges."""
+    modules = tuple(kinds)
+    halves = _halve(modules, kinds)
+    if len(halves) > 1 and len(_children(modules, kinds)) > limit:
+        return halves
+    return list(_split(modules, kinds))
 
 
 def _unfold(

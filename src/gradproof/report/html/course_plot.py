@@ -44,17 +44,21 @@ def plot(report: Report) -> Plot | None:
     def x(step: int) -> float:
         return round(100 * (step - first) / max(last - first, 1), 2)
 
-    xs = [x(step) for step in report.course.steps]
+    return Plot(
+        tracks,
+        _panels(tracks, [x(step) for step in report.course.steps]),
+        [(x(step), step) for step in _round_steps(first, last)],
+        [(x(step), step, rules) for step, rules in course.marks(report).items()],
+    )
+
+
+def _panels(tracks: list[course.Track], xs: list[float]) -> list[Panel]:
+    """A panel for each quantity that was measured."""
     panels = [
         _panel("Gradient size (L2 norm)", xs, [track.gradient_norms for track in tracks]),
         _panel("Update over weight", xs, [track.update_ratios for track in tracks]),
     ]
-    return Plot(
-        tracks,
-        [panel for panel in panels if any(panel.lines)],
-        [(x(step), step) for step in _round_steps(first, last)],
-        [(x(step), step, rules) for step, rules in course.marks(report).items()],
-    )
+    return [panel for panel in panels if any(panel.lines)]
 
 
 def _panel(title: str, xs: list[float], rows: list[course.Series]) -> Panel:

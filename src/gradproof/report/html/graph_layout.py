@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -16,7 +16,10 @@ from gradproof.report.wording import printable
 _HEIGHT, _ROW_GAP, _COLUMN_GAP, _MARGIN = 42, 24, 14, 4
 _LABEL_CHARACTER, _CAPTION_CHARACTER, _PADDING = 7.3, 6.1, 26  # pixels, on the generous side
 _LONGEST_LABEL = 30
+_LANE = 4.0  # the width kept free for an edge that passes a row
 _SWEEPS = 4
+
+Pixels = dict[Hashable, float]  # for each box and lane
 
 
 @dataclass(frozen=True)
@@ -45,44 +48,52 @@ class Drawing:
 
 
 def draw(graph: Graph) -> Drawing:
-    downward = _acyclic(graph)
-    level = _levels(downward)
-
-    # An edge that skips layers holds a narrow place in each of them, so it never crosses a box.
+    level = _levels(_acyclic(graph))
+    routes = _routes(graph, level)
     grid = nx.DiGraph()
     grid.add_nodes_from(graph)
-    routes: dict[tuple[Node, Node], list[Hashable]] = {}
-    for edge in graph.edges:
-        top, bottom = sorted(edge, key=level.__getitem__)
-        waypoints = {(edge, row): row for row in range(level[top] + 1, level[bottom])}
-        level.update(waypoints.items())
-        routes[edge] = [top, *waypoints, bottom]
-        nx.add_path(grid, routes[edge])
+    for route in routes.values():
+        nx.add_path(grid, route)
+        level.update((item, row) for row, item in enumerate(route, level[route[0]]))
 
-    width = {item: _width(item) if isinstance(item, Node) else 4.0 for item in grid}
-    rows = [[item for item in grid if level[item] == row] for row in sorted(set(level.values()))]
-    x = _arrange(grid, rows, width)
+    width = {item: _width(item) if isinstance(item, Node) else _LANE for item in grid}
+    x = _arrange(grid, level, width)
     y = {item: _MARGIN + level[item] * (_HEIGHT + _ROW_GAP) for item in grid}
-
-    def port(item: Hashable, towards: Hashable, upward: bool) -> float:
-        """Edges meet a box on the side that they come from. Those that go back keep right."""
-        reach = max(width[item] / 2 - 22, 0)
-        return x[item] + max(-reach, min(reach, (x[towards] - x[item]) / 2 + 18 * upward))
-
-    arrows = []
-    for (source, target), route in routes.items():
-        upward = route[0] != source
-        points: list[tuple[float, float]] = []
-        for above, below in itertools.pairwise(route):
-            points.append((port(above, below, upward), y[above] + _HEIGHT))
-            points.append((port(below, above, upward), y[below]))
-        arrows.append(_arrow(graph.edges[source, target]["kind"], points[:: -1 if upward else 1]))
+    arrows = [
+        _arrow(graph.edges[edge]["kind"], _points(route, route[0] != edge[0], x, y, width))
+        for edge, route in routes.items()
+    ]
     return Drawing(
         width=round(max(x[item] + width[item] / 2 for item in grid) + _MARGIN),
         height=max(y.values()) + _HEIGHT + _MARGIN,
         boxes=[Box(node, _label(node), round(x[node], 1), y[node], width[node]) for node in graph],
         arrows=sorted(arrows, key=lambda arrow: arrow.kind == "cut"),
     )
+
+
+def _routes(graph: Graph, level: dict[Hashable, int]) -> dict[tuple[Node, Node], list[Hashable]]:
+    """Each edge from top to bottom. In each row that it skips, it has a lane beside the boxes."""
+    routes: dict[tuple[Node, Node], list[Hashable]] = {}
+    for edge in graph.edges:
+        top, bottom = sorted(edge, key=level.__getitem__)
+        routes[edge] = [top, *((edge, row) for row in range(level[top] + 1, level[bottom])), bottom]
+    return routes
+
+
+def _points(
+    route: list[Hashable], upward: bool, x: Pixels, y: Mapping[Hashable, int], width: Pixels
+) -> list[tuple[float, float]]:
+    """Where an edge leaves and meets each item on its route, from its source to its target."""
+
+    def port(item: Hashable, towards: Hashable) -> float:
+        """Edges meet a box on the side that they come from. Those that go back keep right."""
+        reach = max(width[item] / 2 - 22, 0)
+        return x[item] + max(-reach, min(reach, (x[towards] - x[item]) / 2 + 18 * upward))
+
+    points: list[tuple[float, float]] = []
+    for above, below in itertools.pairwise(route):
+        points += [(port(above, below), y[above] + _HEIGHT), (port(below, above), y[below])]
+    return points[::-1] if upward else points
 
 
 def _acyclic(graph: Graph) -> Graph:
@@ -96,52 +107,65 @@ def _acyclic(graph: Graph) -> Graph:
 
 
 def _levels(acyclic: Graph) -> dict[Hashable, int]:
-    """Each node sits just above the first one that it feeds."""
+    """The row of each node, counted from the top. No row is empty."""
+    level, depth = _linked_levels(acyclic)
+    # Modules with no edge stack up beside the others, and do not all crowd one row.
+    loose = [node for node in acyclic if node not in level]
+    depth = max(depth - 1, (len(loose) + 1) // 2, 1)
+    level.update((node, index % depth) for index, node in enumerate(loose))
+    loss = next(node for node in acyclic if node.kind == "loss")
+    if not acyclic.out_degree(loss):
+        del level[loss]
+        level[loss] = max(level.values(), default=-1) + 1
+    used = sorted(set(level.values()))
+    return {node: used.index(row) for node, row in level.items()}
+
+
+def _linked_levels(acyclic: Graph) -> tuple[dict[Hashable, int], int]:
+    """Each node that has an edge sits just above the first one that it feeds. Also the depth."""
     linked = acyclic.subgraph(node for node in acyclic if acyclic.degree(node))
     layers = list(nx.topological_generations(linked.reverse()))[::-1]
     level: dict[Hashable, int] = {node: row for row, layer in enumerate(layers) for node in layer}
     for node in nx.topological_sort(linked):
         if not linked.out_degree(node) and node.kind != "loss":  # a dead end
             level[node] = max(level[source] for source in linked.predecessors(node)) + 1
-    # Modules that lead nowhere stack up beside the road, and do not all crowd one row.
-    loose = [node for node in acyclic if node not in level]
-    depth = max(len(layers) - 1, (len(loose) + 1) // 2, 1)
-    level.update((node, index % depth) for index, node in enumerate(loose))
-    loss = next(node for node in acyclic if node.kind == "loss")
-    if not acyclic.out_degree(loss):
-        level[loss] = max((row + 1 for node, row in level.items() if node != loss), default=0)
-    used = sorted(set(level.values()))
-    return {node: used.index(row) for node, row in level.items()}
+    return level, len(layers)
 
 
-def _arrange(
-    grid: Graph, rows: list[list[Hashable]], width: dict[Hashable, float]
-) -> dict[Hashable, float]:
+def _arrange(grid: Graph, level: dict[Hashable, int], width: Pixels) -> Pixels:
     """Move every item towards its neighbours, in sweeps up and down, without overlaps."""
+    rows: list[list[Hashable]] = [[] for _ in range(max(level.values()) + 1)]
+    for item in grid:
+        rows[level[item]].append(item)
     x = dict.fromkeys(width, 0.0)
     for sweep in range(_SWEEPS):
-        down = sweep % 2 == 1
-        for row in rows if down else rows[::-1]:
-            wish = {}
-            for item in filter(grid.degree, row):
-                neighbours = list(grid.predecessors(item) if down else grid.successors(item))
-                boxes = [other for other in neighbours if isinstance(other, Node)]
-                lanes = [other for other in neighbours if not isinstance(other, Node)]
-                guides = (boxes or lanes) if isinstance(item, Node) else neighbours
-                wish[item] = fmean(x[other] for other in guides or [item])
+        neighbours, order = (grid.pred, rows) if sweep % 2 else (grid.succ, rows[::-1])
+        for row in order:
+            wish = {item: _wish(item, neighbours[item], x) for item in filter(grid.degree, row)}
             x |= _spread(wish, width)
     for row in rows:
-        edge = max((x[item] + width[item] / 2 for item in row if grid.degree(item)), default=0.0)
-        for item in itertools.filterfalse(grid.degree, row):
-            x[item] = edge + 2 * _COLUMN_GAP + width[item] / 2
-            edge = x[item] + width[item] / 2
+        _put_loose_last(grid, row, x, width)
     left = min(x[item] - width[item] / 2 for item in x)
     return {item: position - left + _MARGIN for item, position in x.items()}
 
 
-def _spread(wish: dict[Hashable, float], width: dict[Hashable, float]) -> dict[Hashable, float]:
+def _wish(item: Hashable, neighbours: Collection[Hashable], x: Pixels) -> float:
+    """The middle of an item's neighbours. A box lines up with boxes rather than with lanes."""
+    boxes = [other for other in neighbours if isinstance(other, Node) and isinstance(item, Node)]
+    return fmean(x[other] for other in boxes or neighbours or [item])
+
+
+def _put_loose_last(grid: Graph, row: list[Hashable], x: Pixels, width: Pixels) -> None:
+    """Set the items that have no edge to the right of the row's others."""
+    edge = max((x[item] + width[item] / 2 for item in row if grid.degree(item)), default=0.0)
+    for item in itertools.filterfalse(grid.degree, row):
+        x[item] = edge + 2 * _COLUMN_GAP + width[item] / 2
+        edge = x[item] + width[item] / 2
+
+
+def _spread(wish: Pixels, width: Pixels) -> Pixels:
     """Set items side by side, as near as they can be to where they wish. Lanes give way."""
-    placed: dict[Hashable, float] = {}
+    placed: Pixels = {}
     edge = float("-inf")
     for item in sorted(wish, key=lambda item: round(wish[item])):
         placed[item] = max(wish[item], edge + _COLUMN_GAP + width[item] / 2)

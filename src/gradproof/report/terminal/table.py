@@ -52,14 +52,31 @@ def course_table(report: Report, screen: Screen, limit: int) -> Iterator[Text]:
     tracks = course.tracks(report.course, limit) if report.course else []
     if not (report.course and tracks):
         return
-    steps, (first, last), marks = report.course.steps, course.span(report), course.marks(report)
+    (first, last), marks = course.span(report), course.marks(report)
     width = min(_COURSE_COLUMNS, last - first + 1)
     bounds = [first + (last + 1 - first) * column / width for column in range(width + 1)]
+    columns = _course_columns(tracks, report.course.steps, bounds, screen)
+    if marks:
+        _add_carets(
+            columns, {(step - first) * width // (last + 1 - first) for step in marks}, width
+        )
+    title = f"the run from step {first} to {last}"
+    yield from screen.wrap(Text(), Text(title, "bold") + Text(" (bars on a log scale)", "dim"))
+    yield from _laid_out(columns, screen, ("by step ", "update/weight", "by step", "gradient"))
+    if marks:
+        begun = wording.some([f"{rules} in step {step}" for step, rules in marks.items()], 4)
+        yield from screen.wrap(Text("^ ", "bold red"), screen.text(begun))
+
+
+def _course_columns(
+    tracks: list[course.Track], steps: list[int], bounds: list[float], screen: Screen
+) -> Columns:
+    """Each bar stands for the steps between two of `bounds`."""
 
     def bars(series: course.Series) -> Text:
         return Text(_logarithmic(course.evenly(series, steps, bounds), screen), "blue")
 
-    columns = {
+    return {
         "module": [screen.text(track.label) for track in tracks],
         "gradient": [Text(wording.size(course.latest(t.gradient_norms))) for t in tracks],
         "by step": [bars(track.gradient_norms) for track in tracks],
@@ -67,17 +84,13 @@ def course_table(report: Report, screen: Screen, limit: int) -> Iterator[Text]:
         "by step ": [bars(track.update_ratios) for track in tracks],
         "": [_states(list(track.trends.items()), screen) for track in tracks],
     }
-    title = f"the run from step {first} to {last}"
-    yield from screen.wrap(Text(), Text(title, "bold") + Text(" (bars on a log scale)", "dim"))
-    if marks:
-        marked = {(step - first) * width // (last + 1 - first) for step in marks}
-        carets = Text("".join("^" if i in marked else " " for i in range(width)), "bold red")
-        for name, cells in columns.items():
-            cells.append(carets if name.startswith("by step") else Text())
-    yield from _laid_out(columns, screen, ("by step ", "update/weight", "by step", "gradient"))
-    if marks:
-        begun = wording.some([f"{rules} in step {step}" for step, rules in marks.items()], 4)
-        yield from screen.wrap(Text("^ ", "bold red"), screen.text(begun))
+
+
+def _add_carets(columns: Columns, marked: set[int], width: int) -> None:
+    """A last row, which points at the marked bars."""
+    carets = Text("".join("^" if bar in marked else " " for bar in range(width)), "bold red")
+    for title, cells in columns.items():
+        cells.append(carets if title.startswith("by step") else Text())
 
 
 def _states(states: list[tuple[str, str]], screen: Screen) -> Text:
