@@ -55,6 +55,7 @@ def forked(module, *arguments, cwd):
 
 
 def _main(module, arguments, cwd, logs):
+    multiprocessing.set_start_method(None, force=True)
     os.chdir(cwd)
     for descriptor, log in enumerate(logs, 1):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)

@@ -41,7 +41,7 @@ def test_a_value_that_only_seemed_to_return_is_dropped():
 
 
 def test_an_unseeded_script_is_inconclusive():
-    report, _ = scripts.run_text(SCRIPT.format(seed=""), "--prove")
+    report, _ = scripts.run_text(SCRIPT.format(seed="torch.seed()"), "--prove")
     assert report["status"] == "clean"
     assert "inconclusive" in report["findings"][0]["details"][0]
     assert any("two plain runs already differ" in note for note in report["unobserved"])

@@ -68,6 +68,8 @@ SAVED_TENSOR_HOOKS = (
     None if _saved_data else (torch.autograd.graph.saved_tensors_hooks, "__enter__")
 )
 MET_HOOKS: set[object] = set()  # the sessions that have seen such hooks
+_worker = _probe("utils.data._utils.worker", "which processes only load data")
+WORKER_LOOP = _worker and (_worker, "_worker_loop")
 LEAF_NODE = "AccumulateGrad"
 COMPILER_MODULE = "torch._dynamo.eval_frame"
 COMPILER_CHOICE = "_callback_from_stance"  # called just before compiled code is entered

@@ -1,4 +1,4 @@
-"""The `gradproof` command. Only `run` and `demo` import torch."""
+"""The `gradproof` command. It leaves importing torch to the script."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from gradproof.cli import commands
 from gradproof.cli.arguments import parse
 from gradproof.cli.output import CommandError, Stream
 from gradproof.config import SettingsError
+from gradproof.runner.errors import UsageError
 
 __all__ = ["main"]
 
@@ -20,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with Stream(1) as stdout, Stream(2) as stderr:
         try:
             return commands.COMMANDS[options.command](options, stdout, stderr)
-        except (CommandError, SettingsError) as error:
+        except (CommandError, SettingsError, UsageError) as error:
             stderr.error(str(error))
         except Exception:  # Python's own exit code for this, 1, would mean "findings"
             stderr.write(traceback.format_exc())

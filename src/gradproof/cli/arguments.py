@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 
 from gradproof._version import __version__
@@ -13,7 +14,7 @@ from gradproof.report.formats import FORMATS
 _SUFFIXES = {".json": "json", ".sarif": "sarif", ".html": "html", ".htm": "html"}
 _EXIT_CODES = (
     "Exit codes: 0 clean; 1 findings; 2 wrong usage, or gradproof failed; "
-    "3 the script failed, or nothing was watched."
+    "3 the script failed, or its training was not seen or was broken off."
 )
 
 
@@ -43,7 +44,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     rule.add_argument("name", metavar="NAME", nargs="?", help="the rule to explain")
     _add_output(command("demo", "check a bundled faulty script, then its fix"))
 
-    if argv and argv[0].endswith(".py"):
+    # torch.distributed.launch puts this before all else, and means it for the script.
+    for_script = [word for word in argv[:1] if re.fullmatch(r"--local[-_]rank=\d+", word)]
+    argv = argv[len(for_script) :]
+    if argv and argv[0].endswith((".py", ".ipynb")):
         parser.error(f"a command comes first; did you mean `gradproof run {argv[0]}`?")
     options, unknown = parser.parse_known_args(argv)
     chosen = commands.choices.get(options.command, parser)
@@ -54,7 +58,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if options.command is None:
         parser.exit(2, parser.format_help())
     if options.command == "run":
-        options.script = options.script[options.script[:1] == ["--"] :]
+        options.may_be_command = options.script[:1] == ["--"]
+        options.script = options.script[options.may_be_command :]
+        options.script[1:1] = for_script if options.script else []
         if not options.script:
             run.error(f"name the {'module' if options.module else 'script'} to run")
     if options.command != "rule" and options.output_format is None:
@@ -64,14 +70,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _add_script(run: argparse.ArgumentParser) -> None:
-    run.usage = (
-        "%(prog)s [options] SCRIPT [args ...]\n       %(prog)s [options] -m MODULE [args ...]"
+    run.usage = "\n       ".join(
+        f"%(prog)s [options] {what} [args ...]" for what in ("SCRIPT", "-m MODULE", "-- COMMAND")
     )
     run.add_argument(
         "script",
         metavar="SCRIPT [args ...]",
         nargs=argparse.REMAINDER,
-        help="as you would give them to python; options after SCRIPT are the script's",
+        help="a Python file or a notebook, with its own options; after --, any command",
     )
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
     group = run.add_argument_group("watching")
@@ -90,7 +96,7 @@ def _add_script(run: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--prove",
         action="store_true",
-        help="settle doubtful cuts by running the script again; its side effects repeat",
+        help="settle doubtful cuts by running the script again, with their values changed",
     )
 
 

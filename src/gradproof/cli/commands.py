@@ -6,7 +6,6 @@ import os
 import shutil
 import sys
 import tempfile
-import traceback
 from argparse import Namespace
 from pathlib import Path
 
@@ -28,52 +27,48 @@ _DEMO = Path(__file__).parents[1] / "demo"
 
 
 def run(options: Namespace, stdout: Stream, stderr: Stream) -> int:
-    target, *arguments = options.script
-    root = os.getcwd()
-    near = [] if options.module else [Path(target)]
-    settings = config.load(*near, Path(root)).with_flags(options.select, options.ignore)
-    steps = options.steps or settings.steps or config.DEFAULT_STEPS
-    output = Output(options, stdout, stderr)
-    output.protect(target)
-    output.divert_script()
-    if stderr.screen.width and os.environ.get("RANK", "0") == "0":
-        stderr.say(f"watching {target} for up to {wording.count(steps, 'step')}")
-    code = 0  # what the processes of a torchrun that get no report exit with
+    from gradproof.runner import run, script
+    from gradproof.runner.exchange import Plan
+    from gradproof.runner.files.store import left_behind
+    from gradproof.runner.ranks import Ranks
 
-    def on_report(report: Report) -> int:
-        """Returns the exit code, for a runner that has to end the script by force."""
-        nonlocal code
-        # With --keep-going this runs inside the user's training loop, so it must not raise.
+    root, name = os.getcwd(), options.script[0]
+    target = script.choose(options.script, options.module, options.may_be_command)
+    is_file = isinstance(target, script.Script) and not target.module
+    near = [Path(name), Path(root)] if is_file else [Path(root)]
+    settings = config.load(*near).with_flags(options.select, options.ignore)
+    plan = Plan(
+        steps=options.steps or settings.steps or config.DEFAULT_STEPS,
+        settings=settings,
+        keep_going=options.keep_going,
+        eager=options.eager,
+        prove=options.prove,
+    )
+    ranks = Ranks(name)
+    output = Output(options, stdout, stderr)
+    for word in [name] if isinstance(target, script.Script) else options.script:
+        output.protect(word)
+    target.check()
+    output.divert_script()
+    if ranks.rank == 0:
+        output.remove_older()
+        for folder in left_behind(root):
+            stderr.say(f"another run, killed or still going, has set originals aside in {folder}")
+        if stderr.screen.width:
+            stderr.say(f"watching {name} for up to {wording.count(plan.steps, 'step')}")
+
+    def deliver(report: Report) -> int:
+        if ranks.rank != 0:  # it could not reach rank 0, and must not write over its report
+            output.rename_for(ranks.rank)
         try:
             if output.is_for_reading and options.output_format == "full":
                 stdout.write("\n")
-            code = _deliver(settings.apply(report), root, options, output)
-        except CommandError as error:
+            return _deliver(settings.apply(report), root, options, output)
+        except CommandError as error:  # the script may still run, and other ranks wait for a code
             stderr.error(str(error))
-            code = 2
-        except Exception:
-            stderr.write(traceback.format_exc())
-            code = 2
-        return code
+            return 2
 
-    from gradproof.runner import run
-
-    try:
-        run.run(
-            target,
-            arguments,
-            module=options.module,
-            steps=steps,
-            settings=settings,
-            keep_going=options.keep_going,
-            eager=options.eager,
-            prove=options.prove,
-            on_report=on_report,
-            on_progress=stderr.progress,
-        )
-    except run.UsageError as error:
-        raise CommandError(str(error)) from None
-    return code
+    return run.run(target, plan, run.Audience(deliver, stderr.progress, stderr.error), ranks)
 
 
 def show(options: Namespace, stdout: Stream, stderr: Stream) -> int:
@@ -110,6 +105,12 @@ def rule(options: Namespace, stdout: Stream, stderr: Stream) -> int:
 
 def demo(options: Namespace, stdout: Stream, stderr: Stream) -> int:
     """A file or a machine format gets the faulty script's report."""
+    import torch  # noqa: F401 (once, for both scripts)
+
+    from gradproof.runner import run
+    from gradproof.runner.exchange import Plan
+    from gradproof.runner.script import Script
+
     output = Output(options, stdout, stderr)
     output.divert_script()
     stream, screen = output.commentary, output.commentary.screen
@@ -117,11 +118,7 @@ def demo(options: Namespace, stdout: Stream, stderr: Stream) -> int:
     def check(script: str, story: str) -> Report:
         stream.show(screen.wrap(Text(), screen.text(story, "dim")))
         stream.show([screen.text(f"$ gradproof run {script}", "bold"), Text()])
-        from gradproof.runner import run
-
-        reports: list[Report] = []
-        run.run(shutil.copy(_DEMO / script, folder), [], on_report=reports.append)
-        return reports[0]
+        return run.report_on(Script(shutil.copy(_DEMO / script, folder)), Plan())
 
     # The scripts run from a copy, because installed files count as library code.
     with tempfile.TemporaryDirectory() as temporary:
@@ -147,7 +144,8 @@ def _deliver(report: Report, root: str, options: Namespace, output: Output) -> i
             raise CommandError(f"--explain: {str(error).removeprefix('name: ')}") from None
         stream.write(f"\n{formats.path_text(path, stream.screen, root)}\n")
     if options.exit_zero and report.status == "findings":
-        return 0 if report.script_error is None else _EXIT_CODES["script-failed"]
+        is_whole = report.script_error is None and report.incomplete is None
+        return 0 if is_whole else _EXIT_CODES["script-failed"]
     return _EXIT_CODES[report.status]
 
 

@@ -28,7 +28,7 @@ class CommandError(Exception):
 
 
 class Stream:
-    """Our own copy of stdout or stderr, which a script can neither replace nor close."""
+    """Our own copy of stdout or stderr, which stays when the script's is pointed elsewhere."""
 
     def __init__(self, descriptor: int) -> None:
         original = sys.stdout if descriptor == 1 else sys.stderr
@@ -38,6 +38,7 @@ class Stream:
             encoding=getattr(original, "encoding", None),
             errors="backslashreplace",
         )
+        self._is_stdout = descriptor == 1
         self.screen = Screen.of(self._file)
         self._last_progress: float | None = None
 
@@ -49,12 +50,15 @@ class Stream:
             self._file.close()
 
     def write(self, text: str, encoding: str | None = None) -> None:
-        _flush_script()
-        with suppress(BrokenPipeError):  # `| head` has read enough
-            self._file.buffer.write(
-                text.encode(encoding or self._file.encoding, "backslashreplace")
-            )
+        content = text.encode(encoding or self._file.encoding, "backslashreplace")
+        try:
+            self._file.buffer.write(content)
             self._file.flush()
+        except BrokenPipeError:  # `| head` has read enough
+            pass
+        except OSError as error:
+            if self._is_stdout:  # about stderr there is nowhere to complain
+                raise CommandError(f"could not write to stdout: {error.strerror}") from None
 
     def show(self, lines: Iterable[Text]) -> None:
         self.write(self.screen.paint(lines))
@@ -87,6 +91,7 @@ class Output:
         self.is_for_reading = self.file is None and self._format in formats.HUMAN_FORMATS
         self.commentary = stdout if self.is_for_reading else stderr
         self._has_printed = False
+        self._mode: int | None = None  # of an older file
 
     def protect(self, source: str) -> None:
         """Refuse to overwrite the file that the command reads."""
@@ -97,12 +102,26 @@ class Output:
     def divert_script(self) -> None:
         """Keep stdout for the report alone, if a program is going to read it.
 
-        This is done to the descriptor, so it holds for C code and child processes. It is never
-        undone, because the script's threads and exit handlers outlive the report.
+        This is done to the descriptor, which the script and all its processes inherit.
         """
         if self.file is None and not self.is_for_reading:
-            _flush_script()
             os.dup2(2, 1)
+
+    def remove_older(self) -> None:
+        """If this run is killed, an earlier run's report must not pass for its own."""
+        if self.file is not None and self.file.is_file():
+            self._mode = self.file.stat().st_mode
+            try:
+                self.file.unlink()
+            except OSError as error:
+                raise CommandError(f"cannot replace {self._name}: {error.strerror}") from None
+
+    def rename_for(self, rank: int) -> None:
+        """`report.json` becomes `report.rank1.json`."""
+        tag = f".rank{rank}"
+        if self.file is not None and not _is_device(self.file) and not self.file.stem.endswith(tag):
+            self.file = self.file.with_stem(self.file.stem + tag)
+            self._name = str(self.file)
 
     def write(self, report: Report, root: str) -> None:
         """A second report replaces the first in a file. On stdout it adds only what went wrong."""
@@ -123,16 +142,10 @@ class Output:
 
     def _save(self, file: Path, content: str, report: Report, root: str) -> None:
         try:
-            _replace(file, content.encode())
+            _replace(file, content.encode(), self._mode)
         except OSError as error:  # the run may have taken an hour, so its report is not dropped
             self._stderr.write(formats.document(report, "full", root, self._stderr.screen))
             raise CommandError(f"could not write {self._name}: {error.strerror}") from None
-
-
-def _flush_script() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(Exception):  # by now it may be closed, or any object at all
-            stream.flush()  # type: ignore[union-attr]
 
 
 def _writable(name: str | None) -> Path:
@@ -159,7 +172,7 @@ def _is_device(file: Path) -> bool:
     return file.exists() and not file.is_file()
 
 
-def _replace(file: Path, content: bytes) -> None:
+def _replace(file: Path, content: bytes, mode: int | None) -> None:
     """A reader sees the old file or the whole new one, never a part."""
     if _is_device(file):
         file.write_bytes(content)
@@ -172,6 +185,8 @@ def _replace(file: Path, content: bytes) -> None:
             os.fsync(stream.fileno())
         if file.exists():
             shutil.copymode(file, draft)
+        elif mode is not None:
+            draft.chmod(mode)
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)

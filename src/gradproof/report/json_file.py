@@ -11,9 +11,11 @@ import typing
 from typing import Any, Literal
 
 from gradproof._version import __version__
-from gradproof.report.model import SCHEMA, Report
+from gradproof.report.model import SCHEMA, Report, Status
 
 _JSON_TYPES = {str: "a string", int: "an integer", float: "a number", bool: "true or false"}
+_NO_REASON = "the saved report does not say why"
+T = typing.TypeVar("T")
 _field_types = functools.cache(typing.get_type_hints)
 
 
@@ -53,7 +55,26 @@ def loads(content: bytes) -> tuple[Report, str]:
     for key in ("status", "steps", "findings"):
         if key not in data:
             raise UnreadableReport(f"it is incomplete: {key} is missing")
-    return _decode(Report, data, ""), _decode(str, data.get("root", ""), "root")
+    report = _as_saved(decode(Report, data), _decode(Status, data["status"], "status"))
+    return report, _decode(str, data.get("root", ""), "root")
+
+
+def decode(kind: type[T], data: Any) -> T:
+    """A dataclass of plain fields, from the JSON of its `dataclasses.asdict`."""
+    return typing.cast(T, _decode(kind, data, ""))
+
+
+def _as_saved(report: Report, status: Status) -> Report:
+    """People strip tracebacks before they share a report. That must not make it pass."""
+    if status == "internal-error" and report.internal_error is None:
+        return dataclasses.replace(report, internal_error=_NO_REASON)
+    if status == "script-failed" and report.script_error is None:
+        return dataclasses.replace(report, script_error=_NO_REASON)
+    if status == "incomplete" and report.incomplete is None:
+        return dataclasses.replace(report, incomplete=_NO_REASON)
+    if status != "clean" and report.status == "clean":
+        raise UnreadableReport(f"it is damaged: nothing in it explains its status, {status}")
+    return report
 
 
 def _parse(content: bytes) -> Any:

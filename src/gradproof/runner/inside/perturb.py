@@ -13,14 +13,16 @@ from gradproof._torch import private, stats
 from gradproof._torch.graph import leaves_behind
 from gradproof._torch.operations import describe, tensors_in
 from gradproof._torch.patches import Patch
+from gradproof.runner.exchange import Place, Reading
 from gradproof.source.frames import Sites
 
 _SIZE = 0.05  # relative; large enough to show in float32, small enough to stay in range
 
 
 class Perturbation(TorchFunctionMode):
-    def __init__(self, place: list[Any] | None, record: Callable[[dict[str, Any]], None]) -> None:
-        """`place` is [file, first line of the function, instruction], or None for a plain run."""
+    """Changes what the instruction at `place` computes. With None, the run stays plain."""
+
+    def __init__(self, place: Place | None, record: Callable[[Reading], None]) -> None:
         self._place = place
         self._record = record
         self._sites = Sites()
@@ -52,11 +54,7 @@ class Perturbation(TorchFunctionMode):
 
     def _is_here(self, func: Any) -> bool:
         instruction = self._sites.at(self._sites.caller(sys._getframe(1), func)).instruction
-        return [
-            instruction.file,
-            instruction.first_line,
-            instruction.offset,
-        ] == self._place
+        return Place.of(instruction) == self._place
 
     def _moved(self, tensor: torch.Tensor, size: float) -> torch.Tensor:
         """Shrunk element by element, which keeps signs and probabilities valid; zeros move up."""
@@ -75,9 +73,7 @@ class Perturbation(TorchFunctionMode):
                         [leaf.grad for leaf in leaves if leaf.grad is not None]
                     )
                     losses = [float(output.detach().sum().real) for output in tensors_in(outputs)]
-                self._record(
-                    {"losses": losses, "grads": sorted(map(str, grads)), "nudged": self._nudged}
-                )
+                self._record(Reading(str(losses), sorted(map(str, grads)), self._nudged))
             return results
 
         return run_and_log

@@ -1,0 +1,154 @@
+"""What passes between the command and the processes that it runs: files in a private folder.
+
+Files, unlike pipes, reach every descendant, and survive a script that closes its descriptors.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import pickle
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from gradproof.config import Settings
+from gradproof.report import Finding, Report, json_file
+from gradproof.runner.files.store import Store
+from gradproof.source.sites import Instruction
+
+VARIABLE = "GRADPROOF_RUN"  # names the folder
+
+# go-on: the script runs on unwatched.  stop: processes that train unwind.  end: all stand still.
+Order = Literal["go-on", "stop", "end"]
+
+
+@dataclass(frozen=True)
+class Place:
+    """One instruction, in a form that finds it again in another process."""
+
+    file: str
+    first_line: int  # of its function
+    offset: int
+
+    @classmethod
+    def of(cls, instruction: Instruction) -> Place:
+        return cls(instruction.file, instruction.first_line, instruction.offset)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A run for `--prove`: log this many backward passes, with the value at `place` changed."""
+
+    backwards: int
+    place: Place | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What every process of a run is to do."""
+
+    steps: int = 10
+    settings: Settings = field(default_factory=Settings)
+    keep_going: bool = False  # this is the user's real run: it is not stopped, and not undone
+    is_trial: bool = False  # this run is our own: it is silent, and leaves nothing behind
+    eager: bool = False
+    prove: bool = False
+    probe: Probe | None = None
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A cut that `--prove` could settle, and the finding that it is or would be."""
+
+    place: Place
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one backward pass of a `Probe` computed."""
+
+    losses: str
+    gradients: list[str]
+    nudged: bool
+
+
+@dataclass
+class Record:
+    """All that one process has to say. It writes the whole of it again whenever a part changes.
+
+    A field of plain data that is added here reaches `merge`, from every process of every rank.
+    """
+
+    pid: int
+    parent: int
+    started: float
+    rank: int | None = None
+    world: int = 1
+    attempt: int = 0  # a launcher counts its restarts
+    training_began: float | None = None
+    progress: str = ""
+    report: Report | None = None
+    has_seen_enough: bool = False  # it made its report before the script ended
+    error: str | None = None
+    broken_off: str | None = None
+    is_parked: bool = False  # its buffers are flushed, and it waits to be killed
+    doubts: list[Doubt] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
+
+    @property
+    def trains(self) -> bool:
+        return self.training_began is not None
+
+
+class Exchange:
+    """One run's folder, as seen from either side."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder)
+        self.journal = self.folder / "journal"
+        self._read: dict[str, tuple[tuple[int, int, int], Record]] = {}
+
+    def prepare(self, plan: Plan, store: Store) -> None:
+        (self.folder / "plan").write_bytes(pickle.dumps((plan, store, os.getpid())))
+        (self.folder / "records").mkdir()
+        self.journal.touch()
+
+    def instructions(self) -> tuple[Plan, Store, int]:
+        """The plan, the store, and the command's process id."""
+        plan, store, supervisor = pickle.loads((self.folder / "plan").read_bytes())
+        return plan, store, supervisor
+
+    def give(self, order: Order) -> None:
+        (self.folder / order).touch()
+
+    def was_given(self, order: Order) -> bool:
+        return (self.folder / order).exists()
+
+    def write(self, record: Record) -> None:
+        draft = self.folder / f"draft-{os.urandom(8).hex()}"
+        draft.write_text(json.dumps(dataclasses.asdict(record)))
+        draft.replace(self._file_of(record))
+
+    def withdraw(self, record: Record) -> None:
+        self._file_of(record).unlink(missing_ok=True)
+
+    def _file_of(self, record: Record) -> Path:
+        return self.folder / "records" / f"{record.pid}-{record.started}"
+
+    def records(self) -> list[Record]:
+        """The latest of each process, oldest process first."""
+        found = {}
+        for entry in os.scandir(self.folder / "records"):
+            with suppress(FileNotFoundError):  # withdrawn
+                status = entry.stat()
+                version = (status.st_ino, status.st_mtime_ns, status.st_size)
+                known = self._read.get(entry.name)
+                if known is None or known[0] != version:
+                    known = version, json_file.decode(Record, json.loads(Path(entry).read_bytes()))
+                found[entry.name] = known
+        self._read = found
+        return sorted((record for _, record in found.values()), key=lambda r: r.started)

@@ -1,0 +1,1 @@
+"""Keeps the user's files whole: `writers` notice a change, `originals` sets aside, `undo` ends."""

@@ -1,0 +1,195 @@
+"""gradproof in one Python process of a run: it protects files, watches, reports, and obeys."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import functools
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from gradproof._torch.patches import OnImport, Patch
+from gradproof.report import Report
+from gradproof.runner.exchange import VARIABLE, Exchange, Record
+from gradproof.runner.files.originals import Originals
+from gradproof.runner.files.writers import Writers
+from gradproof.runner.inside.endings import Endings
+from gradproof.runner.inside.stopping import Stopper, flush_streams
+from gradproof.runner.placement import Placement, is_running
+from gradproof.source import files
+
+if TYPE_CHECKING:
+    from gradproof.runner.inside.observers import Probing, Watching
+
+WAKE = getattr(signal, "SIGURG", None)  # "look at your orders"; any other program ignores it
+_LONGEST_SAVE = 10.0  # seconds to wait for another thread that is writing a checkpoint
+_DATA_LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
+_EXIT = os._exit
+_agent: Agent | None = None
+
+
+def join_the_run() -> Agent | None:
+    """Start the agent, unless the run is over or has no use for this process."""
+    global _agent
+    exchange = Exchange(os.environ.get(VARIABLE, ""))
+    is_helper = any("resource_tracker import main" in word for word in sys.orig_argv)
+    if _agent is None and not is_helper and exchange.journal.exists():
+        _agent = Agent(exchange)
+        _agent.start()
+    return _agent
+
+
+class Agent:
+    """There is one in a process. In a fork it begins again, with a record of its own."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._plan, store, self._supervisor = exchange.instructions()
+        self.endings = Endings(self._ending)
+        originals = Originals(exchange.journal, store)
+        self._writers = Writers(originals, str(exchange.folder), undo_appends=self._plan.is_trial)
+        self._begin()
+
+    def _begin(self) -> None:
+        self._record = Record(os.getpid(), os.getppid(), time.time())
+        self._stopper = Stopper(self._parked, self._wait_to_be_killed)
+        self._observer: Watching | Probing | None = None
+        self._is_silent = False  # the command does not hear of this process
+
+    def start(self) -> None:
+        if not self._plan.keep_going:
+            self._writers.install()
+        self.endings.install()
+        if WAKE is not None:
+            _signal.signal(WAKE, self._woken)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forked)
+        self._locate()
+        self._publish()
+        # Scripts set variables such as OMP_NUM_THREADS before they import torch, so we wait.
+        OnImport("torch", self._torch_came)
+
+    def _torch_came(self, torch: ModuleType) -> None:
+        self._observe()
+        if hasattr(os, "register_at_fork"):  # after the watcher's, which drops inherited hooks
+            os.register_at_fork(after_in_child=self._observe)
+
+    def _observe(self) -> None:
+        if self._is_silent or self._exchange.was_given("go-on"):
+            return
+        try:
+            from gradproof._torch import private
+            from gradproof.runner.inside.observers import observe
+
+            self._observer = observe(self._plan, self._record, self)
+            if private.WORKER_LOOP:
+                owner, name = private.WORKER_LOOP
+                Patch(owner, name, self._unwatched).apply()
+        except Exception:  # a command may start a Python with any PyTorch, and its import must work
+            self._record.report = Report(internal_error=traceback.format_exc())
+            self._publish()
+
+    def _forked(self) -> None:
+        gc.freeze()  # the buffers of inherited files are the parent's to flush
+        self.endings.forked()
+        self._begin()
+        forkers = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        if forkers[0].startswith(files.PACKAGE):  # a check of our own, which can't write
+            self._is_silent = True
+            self._writers.stop_listening()
+        self._is_silent |= any(file.endswith(_DATA_LOADER) for file in forkers)
+        self._locate()
+        self._publish()
+
+    def _unwatched(self, worker_loop: Callable[..., None]) -> Callable[..., None]:
+        """A DataLoader's worker that was spawned, and not forked, is known only by its work."""
+
+        @functools.wraps(worker_loop)
+        def load_data(*args: Any, **kwargs: Any) -> None:
+            self._is_silent = True
+            if self._observer is not None:
+                self._observer.finish(None, is_abrupt=True, is_alone=False)
+            self._exchange.withdraw(self._record)
+            worker_loop(*args, **kwargs)
+
+        return load_data
+
+    def progressed(self, text: str) -> None:
+        self.endings.stepped()
+        self.endings.arm()
+        self._record.training_began = self._record.training_began or time.time()
+        self._record.progress = text
+        self._locate()
+        self._publish()
+
+    def has_seen_enough(self) -> None:
+        """Hold the training here while the other processes catch up."""
+        deadline = time.monotonic() + _LONGEST_SAVE
+        while self._writers.saving - {threading.get_ident()} and time.monotonic() < deadline:
+            time.sleep(0.02)
+        flush_streams()  # what the script has printed comes before the report
+        self._record.has_seen_enough = True
+        self._record.training_began = self._record.training_began or time.time()
+        self._publish()
+        while not (self._plan.keep_going or self._exchange.was_given("go-on")):
+            if self._exchange.was_given("stop") or not is_running(self._supervisor):
+                break
+            time.sleep(0.005)
+        if self._exchange.was_given("stop"):
+            self._stopper.interrupt()
+        elif not self._plan.keep_going and not is_running(self._supervisor):
+            self._stopper.park()
+
+    def _woken(self, *signalled: object) -> None:
+        if self._exchange.was_given("end"):
+            self._report(is_abrupt=True)
+            self._stopper.park()
+        elif self._exchange.was_given("stop"):
+            self._report(is_abrupt=True)
+            self._stopper.interrupt()
+
+    def _ending(self) -> None:
+        if self._stopper.has_begun:
+            self._stopper.park()
+        record, endings = self._record, self.endings
+        record.error = endings.failure
+        if not record.has_seen_enough:
+            record.broken_off = endings.broken_off
+        self._report(is_abrupt=bool(endings.failure or endings.broken_off))
+
+    def _report(self, is_abrupt: bool) -> None:
+        record = self._record
+        if record.report is None and self._observer is not None:
+            with suppress(FileNotFoundError):  # the run is over
+                others = [each for each in self._exchange.records() if each.pid != record.pid]
+                is_alone = not any(each.trains and each.rank == record.rank for each in others)
+                self._observer.finish(self.endings.error, is_abrupt, is_alone)
+        self._publish()
+
+    def _locate(self) -> None:
+        placement = Placement.of_this_process()
+        record = self._record
+        record.rank, record.world = placement.rank, placement.world or 1
+        record.attempt = placement.attempt
+
+    def _publish(self) -> None:
+        with suppress(FileNotFoundError):  # the run is over, and this process has outlived it
+            if not self._is_silent:
+                self._exchange.write(self._record)
+
+    def _parked(self) -> None:
+        self._record.is_parked = True
+        self._publish()
+
+    def _wait_to_be_killed(self) -> NoReturn:
+        while is_running(self._supervisor) and self._exchange.journal.exists():
+            time.sleep(0.1)
+        _EXIT(1)

@@ -1,0 +1,83 @@
+"""What a process does with PyTorch: it watches the training, or it probes it for `--prove`."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.rules import is_ignored
+from gradproof.analysis.rules.graph_cut import doubts
+from gradproof.report import Report
+from gradproof.runner.exchange import Doubt, Place, Plan, Probe, Reading, Record
+from gradproof.runner.inside.perturb import Perturbation
+from gradproof.watcher import Watcher
+
+
+class Listener(Protocol):
+    """Who is told how the observing goes."""
+
+    def progressed(self, text: str) -> None: ...
+
+    def has_seen_enough(self) -> None: ...
+
+
+def observe(plan: Plan, record: Record, listener: Listener) -> Watching | Probing:
+    if plan.probe is not None:
+        return Probing(plan.probe, record, listener)
+    return Watching(plan, record, listener)
+
+
+class Watching:
+    """Runs the watcher, and puts what it finds into the process's `record`."""
+
+    def __init__(self, plan: Plan, record: Record, listener: Listener) -> None:
+        self._plan, self._record, self._listener = plan, record, listener
+        self._is_finishing = False
+        self._watcher = Watcher(
+            plan.steps,
+            lambda step: listener.progressed(f"step {step} of {plan.steps}"),
+            self._reported,
+            eager=plan.eager,
+            settings=plan.settings,
+        )
+        self._watcher._trace.whole_script = True
+        self._watcher._ends_program = not plan.keep_going
+        self._watcher.start()
+
+    def finish(self, error: BaseException | None, is_abrupt: bool, is_alone: bool) -> None:
+        """The process ends before the watcher has had enough."""
+        self._is_finishing = True
+        trace = self._watcher._trace
+        trace.cut_short |= is_abrupt
+        trace.whole_script = is_alone  # else the updates may well be another process's job
+        self._watcher.stop(error)
+
+    def _reported(self, report: Report) -> None:
+        self._record.report = report
+        if self._plan.prove and report.internal_error is None:
+            self._record.doubts = [
+                Doubt(Place.of(site.instruction), finding)
+                for site, finding in doubts(Analysis(self._watcher._trace), report.findings)
+                if not is_ignored(finding)
+            ]
+        if not self._is_finishing:
+            self._listener.has_seen_enough()
+
+
+class Probing:
+    """Logs what each backward pass computes, with one value changed."""
+
+    def __init__(self, probe: Probe, record: Record, listener: Listener) -> None:
+        self._probe, self._record, self._listener = probe, record, listener
+        Perturbation(probe.place, self._read).install()
+
+    def finish(self, error: BaseException | None, is_abrupt: bool, is_alone: bool) -> None:
+        self._record.report = Report(backward_calls=len(self._record.readings))
+
+    def _read(self, reading: Reading) -> None:
+        if self._record.report is None:
+            self._record.readings.append(reading)
+            self._listener.progressed("")
+            if len(self._record.readings) >= self._probe.backwards:
+                self.finish(None, True, True)
+                self._listener.has_seen_enough()
