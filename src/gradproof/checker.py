@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from gradproof._torch import private
 from gradproof.capture.hooks.context import Context
 from gradproof.report import Report
-from gradproof.trace.records import Leaf, bits
+from gradproof.trace.training import Leaf, bits
 from gradproof.watcher import Watcher
 
 

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import linecache
+import time
 import traceback
 import warnings
 from collections.abc import Callable
 from types import TracebackType
 
+import torch
+
+from gradproof.analysis import limits
 from gradproof.analysis.summary import summarise
 from gradproof.capture.session import Session
 from gradproof.config import Settings
 from gradproof.report import Report
 from gradproof.trace.records import Trace
+from gradproof.trace.training import Optimizer
 
 # An optimizer that never steps would otherwise be watched for ever.
 _BACKWARDS_PER_STEP = 256
+_MOST_SKIPS = 64  # by a GradScaler, in a row
+_LONGEST_WAIT_STEPS = 1000
+_LONGEST_WAIT_SECONDS = 30
 
 
 class Watcher:
@@ -29,6 +37,7 @@ class Watcher:
         *,
         eager: bool = False,
         settings: Settings | None = None,
+        on_wait: Callable[[str], None] | None = None,
     ) -> None:
         if steps is not None and (not isinstance(steps, int) or steps < 1):
             raise ValueError(f"steps: expected a positive integer or None, got {steps!r}")
@@ -36,6 +45,7 @@ class Watcher:
         self._settings = settings or Settings()
         self._on_step = on_step
         self._on_report = on_report
+        self._patience = _Patience(on_wait)
         self._session = Session(self._progressed, self.stop, eager)
         self._ends_program = False  # the runner stops the script when watching ends
         self._started = False
@@ -49,7 +59,10 @@ class Watcher:
     @property
     def report(self) -> Report:
         """What was found. While it is still watching, what was found so far."""
-        return self._report or self._summarise()
+        if self._report is not None:
+            return self._report
+        self._session.catch_up()
+        return self._summarise()
 
     @property
     def _trace(self) -> Trace:
@@ -106,12 +119,40 @@ class Watcher:
                 self._on_step(steps)
         if self._limit is None:
             return
-        before_training = trace.whole_script and trace.names_optimizer and not trace.optimizers
-        before_training = before_training and not any(leaf.updated for leaf in trace.leaves)
-        enough = steps >= self._limit and not before_training
-        if enough or trace.backward_calls >= self._limit * _BACKWARDS_PER_STEP:
+        is_stuck = trace.backward_calls >= self._limit * _BACKWARDS_PER_STEP or any(
+            optimizer.skips_in_a_row >= _MOST_SKIPS for optimizer in trace.optimizers[:8]
+        )
+        if (is_stuck and steps < self._limit) or (steps >= self._limit and not self._waits()):
             trace.cut_short = True
             self.stop()
+
+    def _waits(self) -> bool:
+        """Under `gradproof run` the steps are a least number: what has not begun is waited for."""
+        if not self._trace.whole_script:
+            return False
+        self._session.look_at(limits.yet_to_step(self._trace))
+        return self._patience.waits(self._trace)
+
+
+class _Patience:
+    """Bounds the waiting. Ranks go by the count alone, so that they all stop together."""
+
+    def __init__(self, on_wait: Callable[[str], None] | None) -> None:
+        self._on_wait = on_wait
+        self._late: set[Optimizer] = set()
+        self._began: tuple[int, float] | None = None
+
+    def waits(self, trace: Trace) -> bool:
+        awaited = limits.awaited(trace, self._late)
+        if not awaited:
+            return False
+        step, second = self._began = self._began or (trace.steps, time.monotonic())
+        is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+        is_late = is_alone and time.monotonic() - second > _LONGEST_WAIT_SECONDS
+        trace.has_waited = is_late or trace.steps - step >= _LONGEST_WAIT_STEPS
+        if self._on_wait is not None and not trace.has_waited:
+            self._on_wait(f"waiting for {awaited}")
+        return not trace.has_waited
 
 
 def watch(

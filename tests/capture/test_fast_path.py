@@ -15,7 +15,7 @@ def recorded(script):
     with gradproof.watch(steps=3) as watcher:
         runpy.run_path(str(script), run_name="__main__")
     return [
-        (v.op, v.site.location, v.scalar, v.depth, len(v.inputs), len(v.cuts), bool(v.shaped))
+        (v.op, v.site.location, v.scalar, v.depth, len(v.inputs), len(v.cuts), len(v.broadcasts))
         for backward in watcher._trace.backwards
         for v in backward.values
     ]

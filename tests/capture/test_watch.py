@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import gradproof
-from gradproof._torch import private, stats
+from gradproof._torch import private
 from gradproof.capture.forward import recorder
 
 OUR_FILES = tracemalloc.Filter(True, f"{gradproof.__path__[0]}/*")
@@ -212,18 +212,8 @@ def test_our_own_failure_leaves_training_alone(monkeypatch, broken):
 def test_past_the_largest_trace_it_stops_and_says_so(monkeypatch):
     monkeypatch.setattr(recorder, "DEEPEST_GRAPH", 2)
     report = watched(Net())
-    assert report.status == "nothing-watched"
-    assert any("operations deep" in note for note in report.unobserved)
-
-
-def test_statistics_that_stay_on_a_device_give_the_same_line(monkeypatch):
-    def roots(h):
-        return torch.where(h > 0, h.sqrt(), h)
-
-    at_once = watched(Net(roots)).findings
-    monkeypatch.setattr(stats, "reads_are_free", lambda _: False)
-    deferred = watched(Net(roots)).findings
-    assert [(f.rule, f.location) for f in deferred] == [("non-finite", at_once[0].location)]
+    assert report.status == "incomplete"
+    assert "operations deep" in report.incomplete
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -298,9 +288,9 @@ def test_a_bad_step_count_is_refused():
 def test_a_nan_comes_with_its_inputs_and_its_count():
     x = torch.tensor([-4.0, 9.0, -1.0], requires_grad=True)
     with gradproof.watch() as watcher:
-        torch.where(x > 0, x.sqrt(), x).sum().backward()
+        torch.where(x > 0, x**0.5, x).sum().backward()
     (finding,) = watcher.report.findings
-    assert finding.details == ["2 of 3 gradients of sqrt are not finite, where the input is -4, -1"]
+    assert finding.details == ["2 of 3 gradients of pow are not finite, where the input is -4, -1"]
     assert "branch not taken" in finding.related[0].label
 
 

@@ -32,7 +32,7 @@ def test_a_value_that_returns_out_of_sight_is_proved_to_be_a_dead_term():
 
 def test_a_value_that_only_seemed_to_return_is_dropped():
     text = SCRIPT.format(seed="torch.manual_seed(0)").replace(" / out.abs().sum().detach()", "")
-    text = text.replace("+ penalty", "+ min(0.0, out.abs().max().item())").replace(
+    text = text.replace("+ penalty", "+ min(_ / 9, 1 + out.abs().max().item())").replace(
         "out.var().item()", "1"
     )
     assert scripts.run_text(text)[0]["status"] == "findings"

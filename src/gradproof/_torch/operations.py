@@ -13,9 +13,10 @@ from gradproof.trace import optable
 _CONVERSIONS = {
     f"__{name}__": f"to_{name}" for name in ("float", "int", "bool", "index", "complex")
 }
-_IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "floordiv")}
+_OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split()
+_IN_PLACE = {f"__i{name}__" for name in _OPERATORS}
 SCALARS = frozenset({int, float, bool, str, type(None), torch.Size})
-REFINED = ("div", "pow")
+_REFINED = ("div", "pow", "to", "type", "type_as", "half")
 _ATTRIBUTES = {
     ("__get__", "grad"): "get_grad",
     ("__set__", "grad"): "set_grad",
@@ -28,10 +29,12 @@ _ATTRIBUTES = {
 class Op:
     """The facts about one callable that the recorder needs on every call."""
 
-    def __init__(self, name: str, in_place: bool = False) -> None:
+    def __init__(self, name: str, in_place: bool = False, reflected: bool = False) -> None:
         self.name = name
         self.in_place = in_place
-        self.mutates = in_place or name in ("set_data", "set_requires_grad")
+        self.reflected = reflected  # `2 / x`
+        self.is_refined = name in _REFINED
+        self.mutates = in_place or name in ("set_data", "set_requires_grad", "set_grad")
         self.metadata_only = name in optable.METADATA_ONLY
         self.keeps_finite = name in optable.KEEPS_FINITE
         self.is_layer = name in optable.LAYERS
@@ -48,8 +51,17 @@ class Op:
             self.reads = slice(1, None)
         elif name in optable.FIRST_ONLY:
             self.reads = slice(1)
-        is_special = self.constructs or name in optable.NORMALISERS or self.reads != slice(None)
-        self.is_usual = self.keeps_finite and not is_special
+        self.compares = name == "sub" or name in optable.LOSSES
+        self.writes_unasked = name in ("batch_norm", "embedding", "embedding_bag")
+        self.is_usual = not (
+            self.constructs
+            or self.escape
+            or name == "get_grad"
+            or self.writes_unasked
+            or name in optable.NORMALISERS
+            or name in optable.CUT_KINDS
+            or self.reads != slice(None)
+        )
 
 
 def describe(function: Any) -> Op:
@@ -66,15 +78,19 @@ def describe(function: Any) -> Op:
     in_place = raw in _IN_PLACE or raw == "__setitem__" or (raw[-1:] == "_" and raw[-2:] != "__")
     if name == "rpow":  # the tensor is the exponent
         name = "exp"
-    return Op(optable.SPELLINGS.get(name, name), in_place)
+    return Op(optable.SPELLINGS.get(name, name), in_place, name in ("rdiv", "rtruediv"))
 
 
-def refine(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+def refine(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: torch.Tensor) -> str:
     """The row of the table for an operation whose arguments decide what it does to a gradient."""
-    if name == "div":
-        return "floor_divide" if kwargs.get("rounding_mode") else name
-    is_whole = len(args) == 2 and type(args[1]) in (int, float) and args[1] in (1, 2, 3, 4)
-    return "power" if is_whole and not kwargs else name
+    number = args[1] if len(args) == 2 and type(args[1]) in (int, float) and not kwargs else None
+    if op.name == "div":
+        if kwargs.get("rounding_mode"):
+            return "floor_divide"
+        return "mul" if number and not op.reflected else op.name
+    if op.name == "pow":
+        return "power" if number in (1, 2, 3, 4) else op.name
+    return "overflowing_cast" if result.dtype is torch.float16 else op.name
 
 
 def tensors_in(items: Iterable[Any], depth: int = 3) -> list[torch.Tensor]:

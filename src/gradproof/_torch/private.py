@@ -52,6 +52,8 @@ _dispatch_modes = _probe("_C._len_torch_dispatch_stack", "dispatch modes", lambd
 jit_trace = _probe("_C._get_tracing_state", "torch.jit.trace", lambda: None)
 _saved_data = _probe("_C._autograd.SavedTensor.data", "which value an in-place error is about")
 _norms = _probe("_foreach_norm", "fast gradient norms")
+next_sequence_number = _probe("autograd._get_sequence_nr", "stale casts", lambda: 0)
+running_node = _probe("_C._current_autograd_node", "recomputation in checkpoints", lambda: None)
 _register_builtin = _probe("jit._builtins._register_builtin", "the fused Transformer path")
 
 # What the hooks wrap, as (owner, attribute), or None.
@@ -67,6 +69,14 @@ FUNCTION_APPLY = _function_base and (_function_base, "apply")
 SAVED_TENSOR_HOOKS = (
     None if _saved_data else (torch.autograd.graph.saved_tensors_hooks, "__enter__")
 )
+_clip = _probe("nn.utils.clip_grad._clip_grads_with_norm_", "clipping on no parameters")
+CLIP = _clip and (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
+SCRIPT_CALLS = [
+    (kind, "__call__") for kind in map(lookup, ("_C.ScriptFunction", "_C.ScriptMethod")) if kind
+]
+CHECKPOINT_MODULE = "torch.utils.checkpoint"
+CHECKPOINT_CHECKS = "_allowed_determinism_checks_to_fns"  # each describes a saved tensor
+CAST_NODE = "ToCopyBackward0"
 MET_HOOKS: set[object] = set()  # the sessions that have seen such hooks
 _worker = _probe("utils.data._utils.worker", "which processes only load data")
 WORKER_LOOP = _worker and (_worker, "_worker_loop")
@@ -170,8 +180,14 @@ def is_being_traced() -> bool:
     return bool(_dispatch_modes() or jit_trace())
 
 
-def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return list(_norms(tensors)) if _norms else [tensor.norm() for tensor in tensors]
+def norms(tensors: list[torch.Tensor], dtype: torch.dtype | None) -> Sequence[torch.Tensor]:
+    if _norms and tensors:
+        return _norms(tensors, 2, dtype)  # type: ignore[no-any-return]
+    return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
+
+
+def storage_bytes(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().nbytes()
 
 
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -417,3 +433,8 @@ def gradients(
 def map_inputs(change: Callable[[Tensor], Tensor], inputs: Any) -> Any:
     """Rebuild the containers that torch knows, with each tensor changed."""
     return _pytree.tree_map_only(Tensor, change, inputs)
+
+
+def is_training(node: Any) -> bool:
+    """Is this the node of a normalisation that used the statistics of its batch?"""
+    return bool(getattr(node, "_saved_training", True))

@@ -1,8 +1,9 @@
-"""Statistics of tensors. Off the CPU they stay on the device until they are gathered together."""
+"""Statistics of tensors. They are tensors on the same device, for `readings` to bring home."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import zlib
 from collections.abc import Sequence
@@ -10,24 +11,21 @@ from typing import Any
 
 import torch
 
-from gradproof._torch import private
+from gradproof._torch import private, readings
+from gradproof.trace.ledger import UNREADABLE
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _USUAL = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 LARGEST_CHECKSUM = 1 << 22  # elements
-
-
-def reads_are_free(tensor: torch.Tensor) -> bool:
-    """Can a number be read from it without waiting for a device?"""
-    return tensor.is_cpu
+_SAMPLE = 509  # elements
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor's numbers as a dense, real tensor outside autograd; None if there are none."""
-    if type(tensor) is torch.Tensor and tensor.dtype in _USUAL and tensor.layout is torch.strided:
+    if type(tensor) in _PLAIN_TYPES and tensor.dtype in _USUAL and tensor.layout is torch.strided:
         if not (tensor.is_nested or tensor.is_meta):  # the short way, for nearly every tensor
-            usable = tensor.numel() and private.has_storage(tensor)
+            usable = _has_numbers(tensor)
             return (tensor.detach() if tensor.requires_grad else tensor) if usable else None
     if type(tensor) not in _PLAIN_TYPES:
         tensor = private.local_shard(tensor)
@@ -42,74 +40,88 @@ def plain(tensor: torch.Tensor) -> torch.Tensor | None:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     usable = tensor.is_floating_point() and tensor.element_size() > 1 and not tensor.is_meta
-    return tensor if usable and tensor.numel() and private.has_storage(tensor) else None
+    return tensor if usable and _has_numbers(tensor) else None
 
 
-def extremes(tensor: torch.Tensor) -> Any:
-    """(lowest, highest), both NaN if any element is. One pass tells zero, NaN and inf apart."""
+def _has_numbers(tensor: torch.Tensor) -> bool:
+    """Offloading frees a storage and keeps the shape; to read that is a segmentation fault."""
+    return bool(tensor.numel() and private.has_storage(tensor) and private.storage_bytes(tensor))
+
+
+def extremes(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """(lowest, highest), both NaN if any element is. One pass tells zero, NaN and inf apart.
+
+    Both are None if the tensor can't be read.
+    """
     values = plain(tensor)
-    if values is None:
-        return None
     try:
-        low, high = values.aminmax()
-        return (low.item(), high.item()) if reads_are_free(values) else (low, high)
+        return (None, None) if values is None else values.aminmax()
     except RuntimeError:  # a batched or otherwise virtual tensor
-        return None
+        return None, None
 
 
 def is_finite(pair: Sequence[float]) -> bool:
     return math.isfinite(pair[0]) and math.isfinite(pair[1])
 
 
-def gather(numbers: Sequence[Any]) -> list[Any]:
-    """The same list with every tensor read out, at the price of one wait per device and type."""
-    read = list(numbers)
-    groups: dict[Any, list[int]] = {}
-    for index, number in enumerate(read):
-        if type(number) is torch.Tensor:
-            groups.setdefault((number.device, number.dtype), []).append(index)
-    for indices in groups.values():
-        values = torch.stack([read[index] for index in indices]).tolist()
-        for index, value in zip(indices, values, strict=True):
-            read[index] = value
-    return read
-
-
-def gather_pairs(pairs: Sequence[Any]) -> list[tuple[float, float]]:
-    flat = gather([number for pair in pairs for number in pair])
-    return list(zip(flat[::2], flat[1::2], strict=True))
-
-
-def norms(tensors: Sequence[torch.Tensor | None]) -> list[float | None]:
-    """Each tensor's norm; None for a tensor that is absent or can't be read."""
-    readable = {
-        i: v for i, t in enumerate(tensors) if t is not None and (v := plain(t)) is not None
-    }
-    found: list[float | None] = [None] * len(tensors)
-    rough = gather(private.norms(list(readable.values()))) if readable else []
-    for (index, values), norm in zip(readable.items(), rough, strict=True):
-        # The squares may have overflowed where the values did not.
-        found[index] = values.cpu().double().norm().item() if math.isinf(norm) else norm
+def norms(tensors: Sequence[torch.Tensor | None]) -> list[Any]:
+    """Each tensor's norm; None for one that is absent, and `UNREADABLE` for one that is odd."""
+    found: list[Any] = [None] * len(tensors)
+    wide: dict[int, torch.Tensor] = {}
+    narrow: dict[int, torch.Tensor] = {}  # their norms would overflow, or hide small changes
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            values = plain(tensor)
+            if values is None:
+                found[index] = UNREADABLE
+            else:
+                (wide if values.element_size() > 2 else narrow)[index] = values
+    for alike, dtype in ((wide, None), (narrow, torch.float32)):
+        for index, norm in zip(alike, private.norms(list(alike.values()), dtype), strict=True):
+            found[index] = norm
     return found
 
 
+def digest(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A number that the smallest change of the tensor changes, even two that are opposite."""
+    values = plain(tensor)
+    if values is None:
+        return None
+    integers = values.view(_INTEGERS[values.element_size()])
+    parts = integers.reshape(-1).split(LARGEST_CHECKSUM)  # so that little memory is needed
+    return functools.reduce(torch.add, map(_hashed, parts))
+
+
+def _hashed(integers: torch.Tensor) -> torch.Tensor:
+    mixed = integers >> 1 + 4 * integers.element_size()  # brings the sign and exponent into play
+    return mixed.add_(integers).mul_(integers).add_(integers).sum(dtype=integers.dtype)
+
+
 def fingerprints(tensors: Sequence[torch.Tensor]) -> list[int | None]:
-    """The sum of each tensor's bits, which the smallest update changes."""
-    sums: list[torch.Tensor | None] = []
-    for tensor in tensors:
-        values = plain(tensor)
-        if values is None:
-            sums.append(None)
-        else:
-            integers = values.view(_INTEGERS[values.element_size()])
-            sums.append(integers.sum(dtype=integers.dtype))
-    return gather(sums)
+    """Their digests, at the price of a wait for the device."""
+    return readings.now([digest(tensor) for tensor in tensors])
+
+
+def sample(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy of some elements, spread evenly; the same ones for all tensors of one shape."""
+    values = plain(tensor)
+    if values is None or tensor.layout is not torch.strided:
+        return None
+    stride = values.numel() // _SAMPLE | 1  # odd, so that it does not stay in one column
+    return values.reshape(-1)[::stride].clone()
+
+
+def relative_difference(expected: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
+    expected = expected.float()
+    return torch.dist(got.float(), expected) / expected.square().sum().sqrt().clamp_min(1e-30)
 
 
 def checksum(tensor: torch.Tensor) -> int | None:
     """Depends on every byte and on their order. None off the CPU, and for very large tensors."""
     readable = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
     if not readable or type(tensor) not in _PLAIN_TYPES or tensor.numel() > LARGEST_CHECKSUM:
+        return None
+    if not _has_numbers(tensor):
         return None
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
     return zlib.crc32((ctypes.c_char * copy.nbytes).from_address(copy.data_ptr()))

@@ -8,9 +8,10 @@ import re
 
 from gradproof.report import Edit
 from gradproof.source import syntax
-from gradproof.source.sites import Instruction
+from gradproof.source.location import Location, span
+from gradproof.source.sites import Instruction, Site
 from gradproof.trace import optable
-from gradproof.trace.records import Cut, CutKind
+from gradproof.trace.records import Broadcast, Cut, CutKind
 
 _MATH = "exp expm1 log log1p log2 log10 sqrt sin cos tan tanh sinh cosh asin acos atan erf".split()
 _IN_TORCH = (CutKind.SAMPLE, CutKind.GRAD)  # cuts that a library frame makes for the user's call
@@ -184,3 +185,81 @@ def module_container(instruction: Instruction, value: ast.expr, of_modules: bool
         return []
     container = ("Module" if of_modules else "Parameter") + kinds[type(value)]
     return source.replace(value, f"{nn}.{container}({source.text(value)})")
+
+
+def for_broadcast(found: Broadcast) -> list[Edit]:
+    """Squeeze the operand that is a column."""
+    source = _Source(found.site.instruction)
+    column = max(found.left, found.right, key=len)
+    match source.node:
+        case ast.BinOp(left, _, right) | ast.Call(_, [left, right, *_]):
+            operand = left if column is found.left else right
+            if column[:-1] in (found.left, found.right) and not found.site.third_party:
+                return source.replace(operand, f"{source.operand(operand)}.squeeze(-1)")
+    return []
+
+
+def no_grad_instead(switch: Location) -> list[Edit]:
+    text = switch.source[switch.column - 1 : switch.end_column - 1]
+    match = re.fullmatch(r"(\w+)\.inference_mode(\(\))?", text)
+    return [Edit(switch, f"{match[1]}.no_grad()")] if match else []
+
+
+def _statement(site: Site) -> ast.stmt | None:
+    """The statement at `site`, if it has its line to itself and no library is behind it."""
+    statement = syntax.statement_of(syntax.node_at(site.instruction))
+    if site.third_party or not isinstance(statement, ast.Expr | ast.Assign):
+        return None
+    where = syntax.locate(statement, site.instruction.file)
+    return None if where.source[: where.column - 1].strip() else statement
+
+
+def _beside(site: Site, statement: ast.stmt, before: str = "", after: str = "") -> list[Edit]:
+    source = _Source(site.instruction)
+    where = syntax.locate(statement, source.file)
+    lines = filter(None, (before, syntax.text_of(statement, source.file), after))
+    return source.replace(statement, f"\n{where.source[: where.column - 1]}".join(lines))
+
+
+def _stepped(site: Site) -> tuple[str, str] | None:
+    """The optimizer and the scaler, if any, of `optimizer.step()` or `scaler.step(optimizer)`."""
+    source = _Source(site.instruction)
+    match source.node:
+        case ast.Call(ast.Attribute(optimizer, "step"), []):
+            return source.text(optimizer), ""
+        case ast.Call(ast.Attribute(scaler, "step"), [optimizer]) if site.within("/amp/"):
+            return source.text(optimizer), source.text(scaler)
+    return None
+
+
+def zero_grad_after(step: Site) -> list[Edit]:
+    statement, names = _statement(step), _stepped(step)
+    return _beside(step, statement, after=f"{names[0]}.zero_grad()") if statement and names else []
+
+
+def unscale_before(clip: Site, step: Site | None) -> list[Edit]:
+    statement, names = _statement(clip), step and _stepped(step)
+    if not (step and statement and names and names[1] and _are_neighbours(clip, step)):
+        return []
+    return _beside(clip, statement, before=f"{names[1]}.unscale_({names[0]})")
+
+
+def move(site: Site, before: Site | None = None, after: Site | None = None) -> list[Edit]:
+    """Move a statement to just before, or just after, another one of the same block."""
+    target = before or after
+    moved, fixed = _statement(site), target and _statement(target)
+    if not (target and moved and fixed and _are_neighbours(site, target)):
+        return []
+    if moved.lineno != moved.end_lineno or (before and before.within("/amp/")):
+        return []
+    where = syntax.locate(moved, site.instruction.file)
+    text = syntax.text_of(moved, where.file)
+    whole_line = span(where.file, where.line, 0, where.line + 1, 0)
+    placed = _beside(target, fixed, text if before else "", text if after else "")
+    return sorted([Edit(whole_line, ""), *placed], key=lambda edit: edit.location.line)
+
+
+def _are_neighbours(one: Site, other: Site) -> bool:
+    first, second = _statement(one), _statement(other)
+    is_same_block = syntax.parent(first) is syntax.parent(second)
+    return bool(first and second and is_same_block and first.col_offset == second.col_offset)

@@ -7,16 +7,19 @@ import traceback
 import weakref
 from collections.abc import Callable
 
-from gradproof._torch import private
-from gradproof.capture.hooks import wrappers
+from gradproof._torch import private, readings
+from gradproof.capture.backward import failures
+from gradproof.capture.hooks import cuda_graphs, mixed_precision, stand_ins, wrappers
 from gradproof.capture.hooks.compiled import Compiled
-from gradproof.capture.hooks.context import Context
+from gradproof.capture.hooks.context import Context, Hook
 from gradproof.capture.hooks.derivatives import Derivatives
 from gradproof.capture.hooks.mode import Mode
 from gradproof.capture.hooks.optimizers import StepHooks
+from gradproof.capture.hooks.recomputation import Recomputation
 from gradproof.capture.state.tensors import TraceTooLarge
 from gradproof.source.tracebacks import format_without_us
 from gradproof.trace.records import Trace
+from gradproof.trace.training import Optimizer, union
 
 _ACTIVE: weakref.WeakSet[Session] = weakref.WeakSet()
 
@@ -36,7 +39,13 @@ class Session:
         steps = StepHooks(context, [])
         self.derivatives = Derivatives(context)
         context.patches = [*wrappers.patches(context, steps, self.derivatives), steps]
+        context.patches += [
+            *stand_ins.patches(context),
+            *mixed_precision.patches(context, steps),
+            Recomputation(context),
+        ]
         self._compiled = Compiled(context, eager)
+        self._lasting: list[Hook] = [self._compiled, *cuda_graphs.patches(context)]
 
     @property
     def active(self) -> bool:
@@ -48,19 +57,34 @@ class Session:
             self.context.active = True
             _ACTIVE.add(self)
             self.context.patch()
-            self._compiled.apply()
+            for hook in self._lasting:
+                hook.apply()
             self.context.resume(True)
 
     def stop(self) -> None:
-        self.context.safely(self.context.recorder.gradients.close)
+        self.context.safely(self.context.recorder.look_for_nan_loss)
+        self.catch_up()
         self.remove()
+
+    def catch_up(self) -> None:
+        """Wait for the device, so that the trace holds all that has been measured."""
+        self.context.safely(self.context.recorder.steps.weights.catch_up)
+        self.context.safely(self.context.recorder.readings.deliver, True)
+
+    def look_at(self, optimizers: list[Optimizer]) -> None:
+        """Catch up, and see whether something else moves the leaves of these optimizers."""
+        leaves = self.trace.each(union(optimizer.leaves for optimizer in optimizers))
+        self.context.safely(self.context.recorder.steps.weights.look_for_updates, leaves)
+        self.context.safely(self.context.recorder.readings.deliver, True)
 
     def crashed(self, error: Exception) -> None:
         """Keep the exception that ended the watched code."""
         self.trace.crash = format_without_us(error)
+        site = self.context.recorder.sites.raised_at(error)
+        if isinstance(error, RuntimeError):
+            failures.note(self.context.recorder, error, site)
         if "Expected to have finished reduction" in str(error):
-            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            self.trace.ddp_error_site = self.context.recorder.sites.deep(frames[-1])
+            self.trace.ddp_error_site = site
 
     def remove(self) -> None:
         context = self.context
@@ -69,13 +93,18 @@ class Session:
             _ACTIVE.discard(self)
             private.MET_HOOKS.discard(context)
             context.unpatch()
-            self._compiled.undo()
+            for hook in self._lasting:
+                hook.undo()
             self._mode.retire()
             context.recorder.registry.clear()
 
     def _abort(self, error: Exception) -> None:
+        if readings.is_device_error(error):  # the program's own, which it is about to meet
+            self.trace.gave_up = "one of the program's kernels failed on the device"
+            self.remove()
+            return
         if isinstance(error, TraceTooLarge):
-            self.trace.unobserved[f"the rest of the run: watching stopped, as {error}"] = None
+            self.trace.gave_up = str(error)
         else:
             self.failure = "".join(traceback.format_exception(error))
         self.trace.cut_short = True

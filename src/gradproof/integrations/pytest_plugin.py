@@ -70,6 +70,7 @@ class _TestWatcher:
         from gradproof.watcher import Watcher
 
         with Watcher(settings.steps, settings=settings) as watched:
+            watched._trace.is_test = True
             outcome = yield
             error = _own_error(item, outcome)
             watched.stop(error)

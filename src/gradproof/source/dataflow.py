@@ -49,7 +49,7 @@ def inlets(
             continue
         if isinstance(node, ast.Name):
             scope = syntax.scope_of(node)
-            values, complete = _reaching(node, scope)
+            values, complete = reaching(node, scope)
             pending += values
             if not complete:
                 channels.add(CALLER if node.id in _arguments(scope) else node.id)
@@ -123,7 +123,7 @@ def _shared_stores(scope: syntax.Scope, channels: set[Channel]) -> set[Channel]:
     return stores
 
 
-def _reaching(name: ast.Name, scope: syntax.Scope) -> tuple[list[ast.expr], bool]:
+def reaching(name: ast.Name, scope: syntax.Scope) -> tuple[list[ast.expr], bool]:
     """The values that a variable may hold here, and whether those are all of them."""
     around = list(syntax.ancestors(name))
     here = syntax.statement_of(name)

@@ -9,7 +9,8 @@ import sysconfig
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
-_GENERATED = ("<frozen", "<eval_with_key>", "<__array_function__")
+FX = "<eval_with_key>"  # the code that torch.fx generates
+_GENERATED = ("<frozen", FX, "<__array_function__")
 _FOUNDATIONS = {"torch", "numpy", "scipy", "gradproof"}
 
 # Folders that count as the user's although they are installed, as under `gradproof run -m`.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from gradproof.source import files
-from gradproof.source.sites import Instruction, Site, instructions_of
+from gradproof.source.sites import Instruction, Site, instruction_of
 from gradproof.source.tracebacks import TRAMPOLINE
 
 _USER, _LIBRARY, _PLUMBING = range(3)
@@ -42,9 +44,11 @@ class Sites:
 
     def __init__(self) -> None:
         self._kinds = _Kinds()
-        self._instructions: dict[int, tuple[CodeType, tuple[Instruction, ...]]] = {}
+        self._instructions: dict[tuple[int, int], tuple[CodeType, Instruction]] = {}
+        self._by_span: dict[object, Instruction] = {}
         self._sites: dict[Any, Site] = {}
         self.trampolines: dict[tuple[int, int], Call] = {}
+        self.fx_nodes: WeakKeyDictionary[Any, dict[str, Instruction]] = WeakKeyDictionary()
 
     def is_user(self, frame: FrameType) -> bool:
         return self._kinds[frame.f_code.co_filename] == _USER
@@ -71,33 +75,63 @@ class Sites:
         site = self._sites.get(key)
         if site is None:
             library = () if user is frame else (self.instruction(frame),)
-            site = self._sites[key] = Site(self.instruction(user), library)
+            site = self._sites[key] = self._site(self.instruction(user), library, ())
         return site
 
     def deep(self, frame: FrameType | None = None) -> Site:
         """The user's line with all library frames inside it and all of the user's outside it."""
+        return self._of_stack((each, each.f_lasti) for each in frames(frame or sys._getframe(1)))
+
+    def raised_at(self, error: BaseException) -> Site:
+        stack, traceback = [], error.__traceback__
+        while traceback is not None:
+            stack.append((traceback.tb_frame, traceback.tb_lasti))
+            traceback = traceback.tb_next
+        return self._of_stack(reversed(stack))
+
+    def _of_stack(self, stack: Iterable[tuple[FrameType, int]]) -> Site:
         library: list[Instruction] = []
         user: list[Instruction] = []
-        for each in frames(frame or sys._getframe(1)):
-            kind = self._kinds[each.f_code.co_filename]
-            if each.f_code.co_qualname is TRAMPOLINE:
+        for frame, offset in stack:
+            code = frame.f_code
+            kind = self._kinds[code.co_filename]
+            if code.co_qualname is TRAMPOLINE:
                 continue
             if kind == _USER:
-                user.append(self.instruction(each))
+                user.append(self._instruction(code, offset))
             elif kind == _LIBRARY and not user:
-                library.append(self.instruction(each))
+                if code.co_filename.startswith(files.FX) and (origin := self.traced_from(frame)):
+                    user.append(origin)
+                    library.clear()
+                else:
+                    library.append(self._instruction(code, offset))
         if not user:
             user, library = library[:1] or [self.instruction(sys._getframe(1))], library[:1]
-        key = (tuple(library), tuple(user[:_MOST_CALLERS]))
-        if key not in self._sites:
-            self._sites[key] = Site(user[0], key[0], key[1][1:])
-        return self._sites[key]
+        return self._site(user[0], tuple(library), tuple(user[1:_MOST_CALLERS]))
+
+    def _site(self, *parts: Any) -> Site:
+        return self._sites.get(parts) or self._sites.setdefault(parts, Site(*parts))
+
+    def traced_from(self, frame: FrameType) -> Instruction | None:
+        """The user's line behind a line that torch.fx has generated, which assigns to a node."""
+        graph = getattr(variables(frame).get("self"), "graph", None)
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        return (
+            None
+            if graph is None
+            else self.fx_nodes.get(graph, {}).get(line.partition("=")[0].strip())
+        )
 
     def instruction(self, frame: FrameType) -> Instruction:
-        code = frame.f_code
-        if id(code) not in self._instructions:  # holding the code keeps its id from being reused
-            self._instructions[id(code)] = code, instructions_of(code)
-        return self._instructions[id(code)][1][max(frame.f_lasti, 0) // 2]
+        return self._instruction(frame.f_code, frame.f_lasti)
+
+    def _instruction(self, code: CodeType, offset: int) -> Instruction:
+        key = (id(code), offset)
+        if key not in self._instructions:  # holding the code keeps its id from being reused
+            # Python 3.11 makes a call from another instruction once it has run a few times.
+            new = instruction_of(code, offset)
+            self._instructions[key] = code, self._by_span.setdefault((id(code), new.position), new)
+        return self._instructions[key][1]
 
     def trampoline(self, frame: FrameType) -> Call:
         """A function that calls from the frame's file and line, so that warnings point there."""

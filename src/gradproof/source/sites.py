@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from types import CodeType
 
 from gradproof.source import files
@@ -25,6 +26,13 @@ class Instruction:
         line, end_line, column, end_column = self.position
         line = line or self.first_line
         return span(self.file, line, column, end_line or line, end_column)
+
+
+def instruction_of(code: CodeType, offset: int) -> Instruction:
+    """The one at which a frame is, whose `f_lasti` is `offset`."""
+    offset = max(offset, 0)
+    position = next(islice(code.co_positions(), offset // 2, None))
+    return Instruction(code.co_filename, code.co_name, code.co_firstlineno, offset, position)
 
 
 def instructions_of(code: CodeType) -> tuple[Instruction, ...]:

@@ -1,7 +1,8 @@
 """What each PyTorch operation does to a gradient, by name.
 
 A name is PyTorch's own without underscores at the ends, so `x + y`, `x.add_(y)` and `torch.add`
-are all "add". "power" is `pow` with a small whole exponent.
+are all "add". "power" is `pow` with a small whole exponent, and a division by a number is "mul".
+"overflowing_cast" is a cast to float16.
 An operation that is not listed is handled by what it returns, and is measured.
 """
 
@@ -29,7 +30,7 @@ METADATA_ONLY = _names("""
     requires_grad is_leaf grad_fn version base names output_nr retains_grad element_size itemsize
     is_floating_point is_complex is_contiguous is_cuda is_cpu is_meta is_sparse is_sparse_csr
     is_nested is_quantized is_mps is_xpu is_mkldnn is_inference is_pinned is_shared get_device
-    data_ptr untyped_storage typed_storage storage nbytes hash repr reduce_ex setstate result_type
+    untyped_storage typed_storage storage nbytes hash repr reduce_ex setstate result_type
     register_hook register_post_accumulate_grad_hook backward_hooks retain_grad record_stream
     backward grad set_grad_enabled record_function_enter_new record_function_exit parse_to
     has_compatible_shallow_copy_type
@@ -78,7 +79,7 @@ CUT_KINDS = {
 RESHAPES = _names("""
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as
     broadcast_to contiguous clone to type type_as float double half bfloat16 cpu cuda detach data
-    t T mT transpose permute movedim swapaxes
+    overflowing_cast t T mT transpose permute movedim swapaxes
 """)
 SELECTIONS = _names("""
     getitem setitem select narrow split chunk unbind tensor_split gather take take_along_dim
@@ -131,7 +132,7 @@ NORMALISERS = _names("softmax log_softmax softmin layer_norm")
 TRANSPARENT = RESHAPES | JOINS | SUMS | PAIRWISE | _names("sum neg")
 # Finite in, finite out, forward and backward, short of an overflow.
 KEEPS_FINITE = (
-    TRANSPARENT
+    (TRANSPARENT - {"overflowing_cast"})
     | SELECTIONS
     | ACTIVATIONS
     | PIECEWISE_CONSTANT
@@ -146,14 +147,32 @@ KEEPS_FINITE = (
 )
 # Its result may not be finite, but where it is, so is its derivative.
 FINITE_DERIVATIVE = KEEPS_FINITE | _names("""
-    mean square power exp softmax log_softmax logsumexp scaled_dot_product_attention cross_entropy
-    multi_head_attention_forward nll_loss mse_loss binary_cross_entropy_with_logits
+    overflowing_cast mean square power exp softmax log_softmax logsumexp cross_entropy nll_loss
+    scaled_dot_product_attention multi_head_attention_forward mse_loss
+    binary_cross_entropy_with_logits
 """)
+
+# Turns finite numbers into NaN or inf when they are outside its domain.
+SINGULAR = _names("""
+    div reciprocal sqrt rsqrt pow exp expm1 log log1p log2 log10 logit acos asin atanh acosh std var
+    mean softmax log_softmax logsumexp xlogy overflowing_cast
+""")
+RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
+INITIALISERS = _names("""
+    normal uniform kaiming_uniform kaiming_normal xavier_uniform xavier_normal constant zero fill
+""")
+BLANKS = _names("empty empty_like empty_strided new_empty zeros zeros_like new_zeros")
+
+# What they do when they are applied to a `.grad`.
+CLAMPS = _names("clamp clamp_min clamp_max foreach_clamp_min foreach_clamp_max")
+RESCALINGS = _names("mul div foreach_mul foreach_div")
+ZEROINGS = _names("zero foreach_zero fill setitem masked_fill index_fill index_put")
+UNSCALE = "amp_foreach_non_finite_check_and_unscale"
 
 # For following a broadcast from where it is made to the loss.
 BROADCASTERS = SUMS | SCALINGS | LOSSES - {"cdist", "cosine_similarity"}
 KEEPS_SQUARE = ELEMENTWISE | REDUCTIONS | LOSSES | MAGNITUDES
-CASTS = _names("detach data clone to float double contiguous type_as")
+CASTS = _names("overflowing_cast detach data clone to float double contiguous type_as")
 ADDS_AXIS = _names("unsqueeze view reshape getitem t T transpose")
 SHAPE_RELEVANT = KEEPS_SQUARE | CASTS | ADDS_AXIS | _names("max min amax logsumexp")
 
@@ -169,4 +188,5 @@ INPUT_GRADIENT = "<input gradient>"  # a derivative with respect to data, not we
 LIST = "<list>"  # a constructor that was given several tensors
 REBUILT = "<rebuilt>"  # Python numbers that a constructor made into a tensor again
 NUMPY = "<numpy>"  # a write through an array
+IN_BACKWARD = "<in backward>"  # a write by a custom backward
 STEP = "<step>"  # a write by an optimizer

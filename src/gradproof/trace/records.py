@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gradproof.source.sites import Instruction, Site
+from gradproof.trace.training import Clip, Leaf, Optimizer, Step
 
 
 class CutKind(Enum):
@@ -29,6 +31,8 @@ class CutKind(Enum):
     SAMPLE = auto()
     GRAD = auto()  # autograd.grad without create_graph
     FUNCTION = auto()  # an autograd.Function, or a checkpoint, with no input that needs a gradient
+    LEAKED = auto()  # made inside a reentrant checkpoint, and not among its outputs
+    POINTER = auto()  # written by native code, through `data_ptr()`
     OPERATION = auto()  # an operation without a derivative
     DISCRETE = auto()
 
@@ -54,50 +58,80 @@ class Cut(NamedTuple):
 
 
 class Broadcast(NamedTuple):
+    """A column that met a flat vector of the same length, and what became of the square."""
+
     site: Site
     op: str
     left: tuple[int, ...]
     right: tuple[int, ...]
     result: tuple[int, ...]
+    axis_was_added: bool  # the program gave the column its extra axis itself
+    same_source: bool  # one operand is the other, reshaped
+    has_constant: bool  # one operand is in no graph
+    then: tuple[str, ...] = ()  # the first operations that were applied to the square
 
 
-@dataclass(eq=False, repr=False, slots=True)
+class Comparison(NamedTuple):
+    """A loss, or a difference, of two tensors that are in no graph."""
+
+    site: Site
+    is_measured: bool  # by a loss function, or by the size of the difference
+    one_sided: bool  # just one of the two comes from weights, which are frozen
+
+
 class Value:
     """A tensor at one moment, and the operation that made it.
 
-    Only live values (those autograd follows) link to their inputs, so the trace holds on to no
-    more history than autograd does.
+    Only values that autograd follows link to their inputs, so the trace holds on to no more
+    history than autograd does. Defaults stand in the class, which makes an instance cheap.
     """
 
-    serial: int
-    op: str
-    site: Site
-    scalar: bool
-    in_graph: bool = False
+    in_graph = False
     inputs: tuple[Value, ...] = ()
-    leaves: int = 0
+    leaves = 0
     cuts: tuple[Cut, ...] = ()
-    depth: int = 0
+    depth = 0
     leaf: Leaf | None = None
-    via_data: bool = False  # shares memory through `.data`, so autograd can't see writes to it
-    from_gradient: bool = False
-    constant_by_shape: bool = False  # constant by its shape, like a softmax over one element
-    shaped: Site | None = None  # the unsqueeze, or the like, that gave it an axis of size 1
-    broadcast: Broadcast | None = None
-    extremes: Any = None  # (lowest, highest) if measured; device tensors until they are needed
-    not_finite: bool = False  # known at once on the CPU only
-    operands: tuple[float, ...] = ()  # some finite inputs at which the result was not finite
-    has_non_finite_input: bool = (
-        False  # an input is not finite, so even a tame operation is measured
-    )
-    non_finite_origin: Value | None = None  # for a constant: where it became non-finite
+    function = ""  # the name of the custom Function that made it
+    via_data = False  # shares memory through `.data`, so autograd can't see writes to it
+    from_gradient = False
+    gradient_of: Leaf | None = None  # it is this leaf's `.grad`, or a view of that
+    from_weights = False  # a constant that was computed from a frozen leaf
+    constant_by_shape = False  # like a softmax over one element
+    axis_was_added = False  # by `unsqueeze`, or the like
+    broadcasts: tuple[Broadcast, ...] = ()
+    comparison: Comparison | None = None
+    extremes: tuple[float, float] | None = None  # (lowest, highest), where they were needed
+    risky_sources: tuple[Value, ...] = ()  # for a constant: the last logs, divisions... behind it
     overwritten: Write | None = None
-    first_backward: int = 0  # when a backward pass first went through it
+    looked_at = False  # the program took its number, or computed with it outside autograd
+    first_backward = 0  # when a backward pass first went through it
     freed_by: tuple[int, Backward] | None = None  # when, and by which kind of pass
+
+    def __init__(self, serial: int, op: str, site: Site, scalar: bool) -> None:
+        self.serial = serial
+        self.op = op
+        self.site = site
+        self.scalar = scalar
+
+    @property
+    def name(self) -> str:
+        """What the user would call the operation."""
+        return self.function or ("an unseen operation" if self.op.startswith("<") else self.op)
 
     def edge(self, source: Value) -> Edge:
         """What stays the same, from step to step, about the link to an input."""
         return self.site, self.op, source.leaves
+
+
+class LeafValue(Value):
+    """The value of a leaf."""
+
+    leaf: Leaf
+
+    @property
+    def leaves(self) -> int:  # type: ignore[override]
+        return 1 << self.leaf.index if self.in_graph else 0
 
 
 Edge = tuple[Site, str, int]
@@ -118,80 +152,12 @@ class Write:
     of_view: bool = False
     version: int = 0  # the tensor's, afterwards
     size: int = 0
-    benign: bool = False  # the kind of write that is usually meant
-
-
-@dataclass(eq=False)
-class Model:
-    """An outermost module, under the name of the variable that holds it."""
-
-    name: str
-
-
-@dataclass(eq=False, slots=True)
-class Leaf:
-    """A parameter, or another tensor at which gradients end."""
-
-    bit: int
-    shape: tuple[int, ...]
-    is_parameter: bool
-    trainable: bool
-    made: Site | None  # None if it is older than the watch
-    born: int
-    name: str = ""
-    model: Model | None = None
-    unregistered_attribute: str = ""  # the attribute that hides it from `.parameters()`, if any
-    in_eval: bool = False
-    from_library: bool = False  # some module around it is an installed library's
-    loaded: bool = False  # its values came from elsewhere, not from an initialiser
-    first_use: Site | None = None
-    first_used_at: int = 0
-    is_input: bool = False  # it was the data argument of a layer
-    optimizers: list[Optimizer] = field(default_factory=list)
-    reached: bool = False  # it was given a `.grad`
-    differentiated: bool = False  # it was asked for in `autograd.grad`
-    backwards: int = 0
-    last_backward: int = 0
-    unfrozen_at: int = 0  # when it was unfrozen, if it had never had a gradient before
-    times_recreated: int = 0  # how many reached tensors from the same line it has replaced
-    nonzero: bool = False
-    grad_read: bool = False
-    updated: bool = False
-    stepped_non_finite: bool = False
-    discarded: int = 0  # how often its gradient was cleared unused
-    cleared_at: Site | None = None
-    lost_update: Site | None = None  # where an update was computed out of place
-    norms: list[float | None] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class Step:
-    """Every call of one optimizer's `step` from one line."""
-
-    site: Site
-    count: int = 0
-    empty: int = 0  # no parameter had a gradient
-    early: int = 0  # and it came between a forward pass and its backward
-    repeated: int = 0  # nothing was new since the step before
-    uncleared: int = 0  # new gradients lay on top of ones that it had already applied
-    uncleared_leaves: int = 0
-    # Gradients that a backward for another optimizer left behind: how often, and on what.
-    from_other_loss: dict[Backward, tuple[int, int]] = field(default_factory=dict)
-    uncleared_at: Site | None = None  # the backward that added to them
-
-
-@dataclass(eq=False)
-class Optimizer:
-    kind: str
-    made: Site | None
-    born: int
-    leaves: int = 0
-    trained: int = 0  # those that required a gradient when it stepped
-    steps: dict[Site, Step] = field(default_factory=dict)
-
-    @property
-    def count(self) -> int:
-        return sum(step.count for step in self.steps.values())
+    step: int = 0
+    changed: bool = True  # unless its digests before and after were equal
+    made_by: tuple[str, ...] = ()  # the operations that made what was written
+    fill: float | None = None  # the number that was written, if it was one
+    in_function: bool = False  # inside a custom Function's forward
+    on_constant: bool = False  # `.data = ...` on a tensor that is in no graph
 
 
 @dataclass(eq=False)
@@ -204,6 +170,10 @@ class Backward:
     values: list[Value]  # the live values behind the roots, newest first
     accumulates: bool  # `backward`, as opposed to `autograd.grad`
     carried: frozenset[tuple[Site, CutKind]]  # cuts whose values belong to an earlier step
+    step: int = 0
+    last_at: int = 0  # when the latest of its kind ran
+    scaled: bool = False  # by a GradScaler
+    stale: int = 0  # the leaves that it reaches through a cast from before their last step
     reached: int = 0
     used: int = 0  # the leaves whose gradient from here was applied or read
     count: int = 0
@@ -219,6 +189,7 @@ class Overwrite:
     site: Site  # of the write, or of the backward that raised if the write was not seen
     needed_by: Value | None = None
     error: str = ""  # empty if PyTorch noticed nothing
+    step: int = 0
 
 
 @dataclass(frozen=True)
@@ -232,7 +203,7 @@ class Reuse:
     used_again: Value | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class NonFinite:
     """A backward pass that left NaN or inf on a leaf."""
 
@@ -246,6 +217,62 @@ class NonFinite:
     operands: tuple[float, ...] = ()  # some of the maker's inputs at those elements
     from_finite: bool = False  # the gradient that came into the maker was finite
     masked: bool = False  # and it was zero at every bad element
+    step: int = 0
+    last_at: int = 0  # when the latest such pass ran
+
+
+class Raised(NamedTuple):
+    """An error of autograd's."""
+
+    text: str
+    site: Site  # where it was raised
+    step: int
+    cause: Site | None = None  # the line that made the tensor, or the node, that it is about
+    switch: Site | None = None  # where gradients had been turned off
+
+
+class SpoiledWeights(NamedTuple):
+    """A step that found finite weights and gradients, and left NaN or inf."""
+
+    optimizer: Optimizer
+    site: Site
+    step: int
+    leaves: int
+
+
+class Recomputation(NamedTuple):
+    """How far what a checkpoint computed in backward is from what it computed in forward."""
+
+    site: Site
+    step: int
+    difference: float  # relative
+    first: Site | None  # the first operation whose saved value differs
+
+
+class Underflow(NamedTuple):
+    """How much of a gradient was lost where it became float16."""
+
+    value: Value  # the float16 value that it is the gradient of
+    step: int
+    lost: float  # relative
+
+
+@dataclass(eq=False)
+class Scalar:
+    """A line that computes a single number with a history, as a loss is."""
+
+    site: Site  # with its callers
+    samples: list[tuple[int, Value]]  # its first few results, with their steps
+    last_step: int
+
+
+@dataclass(eq=False)
+class Difference:
+    """A line that subtracts, or compares, two values that come from the same leaves."""
+
+    value: Value
+    zero_steps: set[int] = field(default_factory=set)
+    was_nonzero: bool = False
 
 
 @dataclass(frozen=True)
@@ -279,42 +306,61 @@ class Derivative:
 
 @dataclass
 class Trace:
+    """All that one process has recorded. It can be pickled."""
+
     clock: int = 0
     leaves: list[Leaf] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)
+    rounds: int = 0  # steps, where those of several optimizers that take turns count once
+    stepped_this_round: set[Optimizer] = field(default_factory=set)
+    running_step: int = 0  # its number, while an optimizer's `step` runs, perhaps with a closure
+    last_step: int = 0  # when any optimizer last stepped
+    last_backward: int = 0
+    last_forward: int = 0
+    earlier_passes: int = 0  # backward passes before the recorded steps
+    switched_off: Site | None = None  # the last `set_grad_enabled(False)` in the user's code
+    inference_entered: Site | None = None  # the last `inference_mode()`
+    unobserved: dict[str, None] = field(default_factory=dict)  # an ordered set
+    compiled: bool = False  # some code ran under torch.compile, out of sight
+    whole_script: bool = False  # a program ran, so it is fair to expect updates
+    snippet: bool = False  # `check` ran, and took the output for a loss
+    is_test: bool = False  # a test ran, which may break gradients in order to see them break
+    checked: int = 0  # the leaves that `check` expects to get a gradient
+    cut_short: bool = False  # watching ended before the code did
+    has_waited: bool = False  # it went on for long, in case a warm-up would end
+    gave_up: str = ""  # why recording had to end
+    crash: str = ""  # the exception that ended the code
+    derivatives: list[Derivative] = field(default_factory=list)
+
+    # The rest is about the recorded steps, and starts afresh when a guard records some more.
+    first_step: int = 1
     backwards: list[Backward] = field(default_factory=list)
     backward_calls: int = 0
     helper_calls: int = 0  # those of them that `jacobian` and its like made
-    updates_by_hand: bool = False
-    names_optimizer: bool = False  # the source does, so one is probably still to come
-    last_backward: int = 0
-    last_forward: int = 0
-    cuts_reaching_loss: dict[tuple[Site, CutKind], Cut] = field(
-        default_factory=dict
-    )  # cuts that reach a loss
+    updates_by_hand: bool = False  # of leaves that an optimizer holds
+    cuts_reaching_loss: dict[tuple[Site, CutKind], Cut] = field(default_factory=dict)
     escapes: dict[Site, Cut] = field(default_factory=dict)  # to Python, in a forward pass
-    last_values: dict[int, tuple[int, Site]] = field(default_factory=dict)  # by their leaves
+    # Of an escape and a line that the source links it to: did the number there ever change?
+    follows_escape: dict[tuple[Site, Site], bool] = field(default_factory=dict)
+    last_values: dict[int, Value] = field(default_factory=dict)  # by their leaves
     edges: dict[Edge, bool] = field(default_factory=dict)  # measured: was it ever non-zero?
-    switched_off: Site | None = None  # the last `set_grad_enabled(False)` in the user's code
-    has_flat: bool = False  # some live value was `flat`
     has_data_dependent_branch: bool = False  # a computed index or condition chose what ran
     by_hand: dict[Site, Step] = field(default_factory=dict)  # updates without an optimizer
+    clips: dict[Site, Clip] = field(default_factory=dict)
+    scalars: dict[Site, Scalar] = field(default_factory=dict)
+    differences: dict[Site, Difference] = field(default_factory=dict)
     overwrites: dict[Site, Overwrite] = field(default_factory=dict)
     reuses: dict[Site, Reuse] = field(default_factory=dict)
     non_finite: dict[Site, NonFinite] = field(default_factory=dict)
-    derivatives: list[Derivative] = field(default_factory=list)
+    spoiled_weights: list[SpoiledWeights] = field(default_factory=list)
+    underflows: dict[Site, list[Underflow]] = field(default_factory=dict)
+    recomputations: dict[Site, Recomputation] = field(default_factory=dict)
+    raised: dict[Site, Raised] = field(default_factory=dict)
     non_leaves: dict[Site, Value] = field(default_factory=dict)  # treated as if they were leaves
     long_lived: dict[int, Value] = field(default_factory=dict)  # made once, from this one leaf
     # The last pass that raised for want of a graph; its `reached` are the leaves it asked for.
     failed_backward: list[Backward] = field(default_factory=list)
     ddp_error_site: Site | None = None  # where DistributedDataParallel missed a gradient
-    unobserved: dict[str, None] = field(default_factory=dict)  # an ordered set
-    compiled: bool = False  # some code ran under torch.compile, out of sight
-    whole_script: bool = False  # a program ran, so it is fair to expect updates
-    snippet: bool = False  # `check` ran, and took the output for a loss
-    checked: int = 0  # the leaves that `check` expects to get a gradient
-    cut_short: bool = False  # watching ended before the code did
-    crash: str = ""  # the exception that ended it
 
     @property
     def steps(self) -> int:
@@ -323,6 +369,49 @@ class Trace:
         if busiest or (self.optimizers and not self.updates_by_hand):
             return busiest
         return self.backward_calls - self.helper_calls
+
+    @property
+    def step(self) -> int:
+        """The number of the step that is under way, counted from 1."""
+        if self.rounds or (self.optimizers and not self.updates_by_hand):
+            return self.running_step or self.rounds + 1
+        return self.earlier_passes + self.backward_calls - self.helper_calls + 1
+
+    def count_step(self, optimizer: Optimizer) -> int:
+        """The optimizer is about to step. Returns the number of that step."""
+        is_next = optimizer in self.stepped_this_round or optimizer.born > self.last_step
+        if is_next or not self.rounds:
+            self.rounds += 1
+            self.stepped_this_round.clear()
+        self.stepped_this_round.add(optimizer)
+        self.last_step, self.running_step = self.tick(), self.rounds
+        return self.rounds
+
+    def step_of(self, leaves: int) -> int:
+        """The number of the step that will apply a gradient which these leaves get now."""
+        waiting = (o for o in self.optimizers[-8:] if o not in self.stepped_this_round)
+        joins = any(o.leaves & leaves and o.born < self.last_step for o in waiting)
+        return self.rounds if joins and self.rounds else self.step
+
+    def start_afresh(self) -> None:
+        """Forget the recorded steps, and keep what is known of the leaves and the optimizers."""
+        self.earlier_passes += self.backward_calls - self.helper_calls
+        fresh = vars(Trace())
+        names = list(fresh)
+        vars(self).update({name: fresh[name] for name in names[names.index("first_step") :]})
+        self.first_step = self.step
+        self.optimizers = [optimizer for optimizer in self.optimizers if optimizer.is_alive]
+        for record in (*self.leaves, *self.optimizers):
+            record.start_afresh()  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> tuple[list[Value], dict[str, Any]]:
+        """Old values come first, so that pickle does not recurse along a deep graph."""
+        ends = [value for b in (*self.backwards, *self.failed_backward) for value in b.roots]
+        ends += [value for scalar in self.scalars.values() for _, value in scalar.samples]
+        return behind([*ends, *self.last_values.values()])[::-1], vars(self)
+
+    def __setstate__(self, state: tuple[list[Value], dict[str, Any]]) -> None:
+        vars(self).update(state[1])
 
     def tick(self) -> int:
         self.clock += 1
@@ -335,8 +424,16 @@ class Trace:
             leaves ^= lowest
 
 
-def bits(leaves: Iterable[Leaf]) -> int:
-    return sum(leaf.bit for leaf in leaves)
+def behind(roots: Iterable[Value]) -> list[Value]:
+    """The values in a graph that lead to `roots`, with those roots, newest first."""
+    found = {root for root in roots if root.in_graph}
+    pending = list(found)
+    for value in pending:
+        for source in value.inputs:
+            if source.in_graph and source not in found:
+                found.add(source)
+                pending.append(source)
+    return sorted(pending, key=attrgetter("serial"), reverse=True)
 
 
 def leaves_of(carriers: Iterable[Value | Cut]) -> int:
@@ -352,6 +449,8 @@ MOST_CUTS = 32
 def merge_cuts(older: tuple[Cut, ...], newer: tuple[Cut, ...]) -> tuple[Cut, ...]:
     """The cuts of both, one per line and kind, so that loops don't make the list grow."""
     if not older or older is newer:
+        return newer
+    if len(older) == len(newer) == 1 and older[0] is newer[0]:
         return newer
     merged = {cut[:2]: cut for cut in older}
     for cut in newer:

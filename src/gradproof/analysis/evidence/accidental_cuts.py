@@ -44,13 +44,21 @@ def is_accident(
     if not entries or cut.kind is CutKind.DISCRETE:
         return False
     if cut.kind is CutKind.SAMPLE:
-        return any(e.role is Role.INPUT or e.feeds_layers for e in entries) and not _is_scored(
-            all_entries
-        )
+        goes_on = any(e.role in (Role.INPUT, Role.TERM) or e.feeds_layers for e in entries)
+        return goes_on and not _is_scored(all_entries)
+    if cut.kind in (CutKind.POINTER, CutKind.LEAKED):
+        return bool(roles - {Role.TARGET, Role.LOSS_WEIGHT})
     if Role.TARGET in roles:
         return False
     if any(_is_dead_end(entry) or _is_skip_connection(entry) for entry in entries):
         return True
+    return _left_by_accident(analysis, cut, entries, roles)
+
+
+def _left_by_accident(
+    analysis: Analysis, cut: Cut, entries: list[CutUse], roles: set[Role]
+) -> bool:
+    """The ways out through Python state no intent, so the way back decides."""
     if cut.kind in (CutKind.MATH, CutKind.CONSTRUCTOR):
         of_one_parameter = cut.leaves.bit_count() == 1
         return of_one_parameter or bool(roles & {Role.MIXED, Role.FACTOR, Role.INPUT})

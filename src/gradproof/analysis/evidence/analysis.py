@@ -2,39 +2,30 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
 from functools import cached_property
 
 from gradproof.analysis.evidence.cut_uses import CutUse, entries_of
-from gradproof.report import Related
-from gradproof.source import files, syntax
-from gradproof.source.location import Location
-from gradproof.source.sites import Instruction, Site
-from gradproof.trace.records import Backward, Cut, Leaf, Model, Optimizer, Trace, bits
+from gradproof.analysis.evidence.naming import name_all
+from gradproof.source.sites import Site
+from gradproof.trace.records import Backward, CutKind, Trace, Value
+from gradproof.trace.training import Leaf, Optimizer, bits, union
 
-_PLUMBING = re.compile(r"torch.(autograd|optim|nn.parameter)|copy\.py")
-_LONGEST_SPAN = 5  # lines; a longer call is shown by its first
+PATIENCE = 3  # steps without a gradient, after which a leaf that had one has stopped getting it
 
 
 class Analysis:
+    """Each property is worked out once, and nothing changes it. Sets of leaves are ints."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.explained = 0  # leaves whose trouble an earlier rule has accounted for
-        self.stops: dict[Leaf, Related] = {}  # where the gradient of each of those ends
-        self.broken: list[tuple[Cut, CutUse | None, Location]] = []  # for the picture
-
-    def explain(self, leaves: int, stop: Related | None = None) -> list[str]:
-        """Account for these leaves, and return their names."""
-        self.explained |= leaves
-        if stop is not None:
-            self.stops.update(dict.fromkeys(self.trace.each(leaves), stop))
-        return self.names(leaves)
 
     def names(self, leaves: int) -> list[str]:
         return [self.name_of[leaf] for leaf in self.trace.each(leaves)]
+
+    def module_of(self, leaf: Leaf) -> str:
+        name = self.name_of[leaf]
+        return (leaf.model and name.rpartition(".")[0]) or name
 
     @cached_property
     def stepped(self) -> list[Optimizer]:
@@ -46,71 +37,151 @@ class Analysis:
         return bits(
             leaf
             for leaf in self.trace.leaves
-            if leaf.reached or (leaf.differentiated and not leaf.optimizers)
+            if (leaf.reached and not self._only_in_dry_run(leaf))
+            or (leaf.differentiated and not leaf.optimizers)
         )
+
+    def _only_in_dry_run(self, leaf: Leaf) -> bool:
+        """Did its gradients all come before training began, from lines that never ran again?"""
+        began = min((o.first_call_at for o in leaf.optimizers if o.calls > 1), default=0)
+        if leaf.gradient_at > began or self.trace.last_backward < began:
+            return False
+        passes = self.trace.backwards
+        running = {backward.site for backward in passes if backward.last_at > began}
+        own = [backward.site for backward in passes if backward.reached & leaf.bit]
+        return bool(own) and running.isdisjoint(own)
 
     @cached_property
     def expected_to_train(self) -> int:
         """Leaves that the program plainly means to train."""
         trace = self.trace
-        if self.stepped:
-            return _union(optimizer.trained for optimizer in self.stepped)
         trainable = bits(leaf for leaf in trace.leaves if leaf.trainable)
+        if self.stepped:
+            return self._given_to_steps | trainable & self._waiting_for_hooks
         if trace.snippet:
             return trace.checked & trainable
         if trace.optimizers:
-            fed = [
-                optimizer for optimizer in trace.optimizers if optimizer.leaves & self.has_gradient
-            ]
-            return trainable & _union(optimizer.leaves for optimizer in fed or trace.optimizers)
+            fed = [each for each in trace.optimizers if each.leaves & self.has_gradient]
+            return trainable & union(optimizer.leaves for optimizer in fed or trace.optimizers)
         return trainable & bits(leaf for leaf in trace.leaves if leaf.grad_read)
 
     @cached_property
-    def starved(self) -> int:
-        """Leaves that are meant to train, get no gradient, and are not changed by hand."""
-        if not self.trace.backward_calls and not self.trace.failed_backward:
-            return 0
-        return (
-            self.expected_to_train
-            & ~self.has_gradient
-            & ~bits(leaf for leaf in self.trace.leaves if leaf.updated or 0 in leaf.shape)
+    def _given_to_steps(self) -> int:
+        """A line that makes a new optimizer for each step shows nothing by one idle step."""
+        single_use = Counter(optimizer.made for optimizer in self.stepped if optimizer.calls == 1)
+        return union(
+            optimizer.trained
+            for optimizer in self.stepped
+            if optimizer.calls > 1
+            or single_use[optimizer.made] < max(PATIENCE, self.trace.rounds // 2)
+            or optimizer.steps[0].present
         )
+
+    @cached_property
+    def _waiting_for_hooks(self) -> int:
+        """Where each parameter steps from its own hook, one with no gradient never steps."""
+        lines = {optimizer.made for optimizer in self.stepped if optimizer.in_backward} - {None}
+        return union(each.leaves for each in self.trace.optimizers if each.made in lines)
+
+    @cached_property
+    def starved(self) -> int:
+        """Leaves that are meant to train, never get a gradient, and are not changed by hand."""
+        trace = self.trace
+        if not trace.backward_calls and not trace.failed_backward:
+            return 0
+        excused = bits(
+            leaf
+            for leaf in trace.each(self.expected_to_train & ~self.has_gradient)
+            if (leaf.updated and not leaf.reached)
+            or 0 in leaf.shape
+            or (leaf.gradients.last and not leaf.reached)  # before the recorded steps
+            or (trace.is_test and leaf.found_empty)
+        )
+        return self.expected_to_train & ~self.has_gradient & ~excused
+
+    @cached_property
+    def stopped(self) -> int:
+        """Leaves that used to get a gradient, and no longer do while their optimizer goes on."""
+        ended = 0
+        for optimizer in self.stepped:
+            latest = optimizer.latest
+            if latest.count >= PATIENCE:
+                ended |= bits(
+                    leaf
+                    for leaf in self.trace.each(latest.trainable & ~self.starved)
+                    if leaf.gradients.has_ended(latest.last, PATIENCE)
+                    and leaf.gradients.last < latest.number
+                )
+        return ended
+
+    @cached_property
+    def never_nonzero(self) -> int:
+        """Leaves whose every gradient has been zero."""
+        meant = (self.expected_to_train or self.has_gradient) & self.has_gradient
+        return bits(
+            leaf
+            for leaf in self.trace.each(meant)
+            if not (leaf.nonzero_at or leaf.nonzero_gradients.last)
+        )
+
+    @property
+    def is_settled(self) -> bool:
+        """Has the program had its chance to end a warm-up?"""
+        return self.trace.has_waited or not self.trace.cut_short
+
+    def onset(self, leaves: int) -> int:
+        """The step from which these leaves have had no gradient; 0 if they never had one."""
+        lasts = [leaf.gradients.last for leaf in self.trace.each(leaves & self.stopped)]
+        return max(lasts) + 1 if lasts else 0
+
+    def is_intended(self, error: str) -> bool:
+        """Is this an error that a test provoked, and caught?"""
+        return self.trace.is_test and error not in self.trace.crash
+
+    @cached_property
+    def failed_backward(self) -> list[Backward]:
+        return [] if self.trace.is_test and not self.trace.crash else self.trace.failed_backward
 
     @cached_property
     def entries(self) -> list[CutUse]:
         """Every place where a value that was cut comes back into a graph."""
-        passes = (*self.trace.backwards, *self.trace.failed_backward)
+        passes = (*self.trace.backwards, *self.failed_backward)
         return [e for b in passes for e in entries_of(b, self.trained_by(b), self.trace.snippet)]
+
+    @cached_property
+    def entries_by_cut(self) -> dict[tuple[Site, CutKind], list[CutUse]]:
+        by_cut: dict[tuple[Site, CutKind], list[CutUse]] = {}
+        for entry in self.entries:
+            by_cut.setdefault(entry.cut.key, []).append(entry)
+        return by_cut
 
     @cached_property
     def successors(self) -> dict[Leaf, Leaf]:
         """Parameters that took an optimized one's place in mid-training, and whose it was."""
-        leaves = [leaf for leaf in self.trace.leaves if leaf.reached and leaf.name]
+        leaves = [leaf for leaf in self.trace.leaves if leaf.gradients.last and leaf.name]
         optimized = {(leaf.name, leaf.shape): leaf for leaf in leaves if leaf.optimizers}
         return {
             new: old
             for new in leaves
             if not (new.optimizers or new.updated or new.grad_read)
             and (old := optimized.get((new.name, new.shape))) is not None
-            and old.last_backward < min(new.born + 1, new.last_backward)
+            and old.gradient_at < min(new.born + 1, new.gradient_at)
         }
 
     def trained_by(self, backward: Backward) -> int:
         """The leaves that use its gradient: all that it reaches, if no optimizer ever steps."""
         return backward.used if self.stepped else backward.reached
 
+    def last_result(self, leaves: int) -> Value | None:
+        """The last value that was computed from any of these leaves."""
+        results = (value for mask, value in self.trace.last_values.items() if mask & leaves)
+        return max(results, key=lambda value: value.serial, default=None)
+
     @cached_property
     def shown(self) -> list[Leaf]:
         """The leaves that take part in the run, or belong to a model that does."""
         leaves = self.trace.leaves
-        active = {leaf for leaf in leaves if leaf.first_use or leaf.optimizers or leaf.reached}
-        # Inputs that require a gradient come and go; they are no part of what is being trained.
-        active -= {
-            leaf
-            for leaf in active
-            if self.stepped
-            and not (leaf.is_parameter or leaf.optimizers or leaf.updated or leaf.backwards > 1)
-        }
+        active = {leaf for leaf in leaves if self._takes_part(leaf)}
         active.update(self.trace.each(self.expected_to_train))
         models = {leaf.model for leaf in active} - {None}
         firsts = {(leaf.name, leaf.made): leaf for leaf in reversed(leaves) if leaf.times_recreated}
@@ -121,68 +192,14 @@ class Analysis:
             if leaf.model in models or (leaf in active and (leaf.name or leaf.optimizers))
         ]
 
+    def _takes_part(self, leaf: Leaf) -> bool:
+        """Inputs that require a gradient come and go; they are no part of what is being trained."""
+        lasts = leaf.is_parameter or leaf.optimizers or leaf.updated or leaf.backwards > 1
+        is_used = leaf.first_use or leaf.optimizers or leaf.reached
+        return bool(is_used and (lasts or not self.stepped))
+
     @cached_property
     def name_of(self) -> dict[Leaf, str]:
-        """Names as in `named_parameters()`, with the model's in front if there are several."""
-        trained = {
-            leaf.model for leaf in self.trace.each(self.expected_to_train or self.has_gradient)
-        } - {None}
-        plain: set[Model | None] = trained if len(trained) == 1 else set()
-        names: dict[Leaf, str] = {}
-        taken: Counter[str] = Counter()
-        for leaf in dict.fromkeys([*self.shown, *self.trace.leaves]):
-            name = leaf.name or _name_from_source(leaf)
-            if leaf.model is not None and leaf.model not in plain:
-                name = f"{leaf.model.name}.{name}"
-            taken[name] += 1
-            names[leaf] = name if taken[name] == 1 else f"{name} ({taken[name]})"
-        return names
-
-
-def _name_from_source(leaf: Leaf) -> str:
-    site = leaf.made or leaf.first_use
-    kind = "parameter" if leaf.is_parameter else "tensor"
-    return f"{kind} {list(leaf.shape)}" + (f" of line {site.location.line}" if site else "")
-
-
-def _union(masks: Iterable[int]) -> int:
-    union = 0
-    for mask in masks:
-        union |= mask
-    return union
-
-
-def at(place: Site | Instruction | Location) -> Location:
-    """The location to show: a call that runs over many lines is cropped to its first."""
-    where = place if isinstance(place, Location) else place.location
-    if where.end_line - where.line < _LONGEST_SPAN:
-        return where
-    first = where.source.partition("\n")[0]
-    return replace(where, end_line=where.line, end_column=len(first) + 1, source=first)
-
-
-def also(label: str, place: Site | Instruction | Location | None) -> list[Related]:
-    return [] if place is None else [Related(label, at(place))]
-
-
-def inside_library(site: Site) -> list[Related]:
-    """The library's line behind the user's, preferring one that is not PyTorch's own."""
-    others = [instruction for instruction in site.library if files.is_third_party(instruction.file)]
-    frames = others or [s for s in site.library if not _PLUMBING.search(s.file)]
-    return also("it happens inside the library", frames[0]) if frames else []
-
-
-def same_statement(site: Site) -> object:
-    """A key that is equal for the parts of one statement, such as two `.item()` calls in a list."""
-    return syntax.statement_of(syntax.node_at(site.instruction)) or site.instruction
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def parameters_that(leaves: int, verb: str) -> str:
-    """ "1 parameter gets", "4 parameters get"."""
-    number = leaves.bit_count()
-    singular = {"are": "is", "reach": "reaches", "never reach": "never reaches"}
-    return f"{count(number, 'parameter')} {singular.get(verb, verb + 's') if number == 1 else verb}"
+        trained = self.trace.each(self.expected_to_train or self.has_gradient)
+        leaves = dict.fromkeys([*self.shown, *self.trace.leaves])
+        return name_all(leaves, {leaf.model for leaf in trained})

@@ -8,31 +8,63 @@ from collections.abc import Iterator
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import CutUse, Role
 from gradproof.source import syntax
-from gradproof.source.sites import Site
-from gradproof.trace.records import STATED, Backward, Cut, CutKind, bits, leaves_of
+from gradproof.trace import optable
+from gradproof.trace.records import STATED, Backward, Cut, CutKind, leaves_of
+from gradproof.trace.training import bits, union
 
 
-def starving_cuts(
-    analysis: Analysis, by_cut: dict[tuple[Site, CutKind], list[CutUse]]
-) -> Iterator[tuple[Cut, int, list[Cut]]]:
+def starving_cuts(analysis: Analysis) -> Iterator[tuple[Cut, int, list[Cut]]]:
     """(cut, the leaves that it starves, other cuts in front of them), most suspicious first."""
-    trace = analysis.trace
+    trace, by_cut = analysis.trace, analysis.entries_by_cut
     cuts = [cut for cut in trace.cuts_reaching_loss.values() if not _is_stale_copy(analysis, cut)]
     cuts.sort(key=lambda cut: _suspicion(cut, by_cut.get(cut.key, [])), reverse=True)
-    left = analysis.starved & ~analysis.explained
-    for backward in trace.failed_backward:
+    left, filled_in = analysis.starved, _given_zeros(analysis)
+    for backward in analysis.failed_backward:
         left |= backward.reached or _behind_lifeless(backward, left)
     taken = 0
     for index, cut in enumerate(cuts):
         entries = by_cut.get(cut.key, [])
-        leaves = cut.leaves & (left | _presumably_meant(analysis, cut, entries))
-        leaves &= ~_teachers(analysis, cut, entries) & ~taken
+        meant = left | _presumably_meant(analysis, cut, entries)
+        meant |= 0 if cut.kind in (CutKind.NO_GRAD, CutKind.DISCRETE) else filled_in
+        meant |= 0 if _is_meant_for_another_loss(cut, entries) else analysis.stopped
+        leaves = _all_behind(analysis, cut) & meant & ~_teachers(analysis, cut, entries) & ~taken
         if leaves:
             taken |= leaves
-            twins = [
-                other for other in cuts[index + 1 :] if other.leaves & leaves and not other.doubtful
-            ]
-            yield cut, leaves, twins
+            later = cuts[index + 1 :]
+            yield (
+                cut,
+                leaves,
+                [each for each in later if each.leaves & leaves and not each.doubtful],
+            )
+
+
+def teachers(analysis: Analysis) -> int:
+    """The leaves that a stop-gradient keeps from training on purpose."""
+    cuts, by_cut = analysis.trace.cuts_reaching_loss.values(), analysis.entries_by_cut
+    return union(_teachers(analysis, cut, by_cut.get(cut.key, [])) for cut in cuts)
+
+
+def _all_behind(analysis: Analysis, cut: Cut) -> int:
+    """A leaf that was made to stand for a result would hand its gradient on, if it got one."""
+    empty = analysis.trace.each(cut.leaves & ~analysis.has_gradient)
+    return cut.leaves | union(leaf.stands_for for leaf in empty if leaf.found_empty)
+
+
+def _given_zeros(analysis: Analysis) -> int:
+    """Leaves that are arguments of custom Functions only, whose backward hands them zeros."""
+    leaves = analysis.never_nonzero if analysis.trace.backward_calls > 1 else 0
+    for backward in analysis.trace.backwards if leaves else ():
+        for value in backward.values:
+            if value.op != optable.FUNCTION:
+                leaves &= ~leaves_of(source for source in value.inputs if source.leaf)
+    return leaves
+
+
+def _is_meant_for_another_loss(cut: Cut, entries: list[CutUse]) -> bool:
+    """Such a cut was there all along, so it is not why a gradient has stopped in mid-run."""
+    ignored = (Role.TARGET, Role.LOSS_WEIGHT, Role.OTHER, Role.SHIFT)
+    is_unsure = cut.doubtful or cut.kind is CutKind.COPY
+    return is_unsure or all(entry.carried or entry.role in ignored for entry in entries)
 
 
 def _behind_lifeless(backward: Backward, starved: int) -> int:
@@ -60,19 +92,17 @@ def _presumably_meant(analysis: Analysis, cut: Cut, entries: list[CutUse]) -> in
 def _teachers(analysis: Analysis, cut: Cut, entries: list[CutUse]) -> int:
     """Networks that are frozen on purpose, in an optimizer that was simply given everything."""
     trace = analysis.trace
-    if cut.kind not in STATED or trace.failed_backward:
+    if cut.kind not in STATED or analysis.failed_backward:
         return 0
     gives_targets = any(entry.role is Role.TARGET for entry in entries)
     others_train = any(
         leaf.is_parameter and not leaf.in_eval for leaf in trace.each(analysis.has_gradient)
     )
-    teachers = bits(
+    return bits(
         leaf
         for leaf in trace.each(cut.leaves)
         if (leaf.loaded and gives_targets) or (leaf.in_eval and (gives_targets or others_train))
     )
-    analysis.explained |= teachers & analysis.starved
-    return teachers
 
 
 def _is_stale_copy(analysis: Analysis, cut: Cut) -> bool:

@@ -90,7 +90,7 @@ def split_loss(
     ]
     while pending:
         consumer, value = pending.pop()
-        parts = _summands(value) if value.leaves & trained else []
+        parts = summands(value) if value.leaves & trained else []
         if not parts:
             terms.append((consumer, value))
         elif value not in chain:
@@ -99,7 +99,7 @@ def split_loss(
     return chain, terms
 
 
-def _summands(value: Value) -> list[Value]:
+def summands(value: Value) -> list[Value]:
     if value.op in _LINEAR:
         return list(value.inputs)
     live = [source for source in value.inputs if source.in_graph]
@@ -122,6 +122,7 @@ def _only_behind(backward: Backward, dead: set[tuple[Value | None, Value]]) -> s
 def _may_offset(cut: Cut, operand: Value, consumer: Value) -> bool:
     """`x + f(x)` with `f` in NumPy is a residual branch: nothing was subtracted from it."""
     is_branch = cut.kind is CutKind.NUMPY and operand.op in optable.CONSTRUCTORS
+    is_branch |= cut.kind is CutKind.POINTER
     return consumer.op == "sub" or (consumer.op == "add" and not is_branch)
 
 

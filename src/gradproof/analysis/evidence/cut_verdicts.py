@@ -6,21 +6,21 @@ import ast
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.accidental_cuts import dead_terms, is_accident
-from gradproof.analysis.evidence.analysis import (
-    Analysis,
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.blocking_cuts import starving_cuts
+from gradproof.analysis.evidence.cut_uses import CutUse, Role
+from gradproof.analysis.evidence.places import (
     also,
     at,
     inside_library,
-    parameters_that,
     same_statement,
+    switch_around,
 )
-from gradproof.analysis.evidence.blocking_cuts import starving_cuts
-from gradproof.analysis.evidence.cut_uses import CutUse, Role
-from gradproof.report import Edit, Finding, Related, Severity
+from gradproof.report import Edit, Related, Severity
 from gradproof.source import syntax
 from gradproof.source.location import Location
-from gradproof.source.sites import Site
 from gradproof.trace.records import STATED, Cut, CutKind
 
 _SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
@@ -37,11 +37,15 @@ _USED_AS = {
 
 @dataclass
 class Verdict:
+    """What one cut does, for graph-cut or discrete-op to put into words."""
+
     cut: Cut
     severity: Severity
     message: str
     leaves: int
     entries: list[CutUse]
+    verb: str = ""
+    starves: bool = False
     switch: Location | None = None  # where gradients were turned off
     twins: list[Cut] = field(default_factory=list)  # other cuts in front of the same leaves
 
@@ -49,15 +53,31 @@ class Verdict:
     def location(self) -> Location:
         return self.switch or at(self.cut.site)
 
-    def finding(
-        self, analysis: Analysis, rule: str, label: str, fix: str, edits: list[Edit]
-    ) -> Finding:
-        cut, where = self.cut, self.location
-        related = inside_library(cut.site)
-        if where != at(cut.site):
-            related = also("the value is computed without history", cut.site)
-        if self.entries:
-            entry = self.entries[0]
+    def claim(self, analysis: Analysis, label: str, fix: str, edits: list[Edit]) -> Claim:
+        is_note, entry = self.severity == "note", next(iter(self.entries), None)
+        first_step = min((each.backward.step for each in self.entries), default=0)
+        return Claim(
+            self.severity,
+            self.location,
+            self.message,
+            label,
+            f"nothing, if that is meant; otherwise {fix}" if is_note else fix,
+            leaves=self.leaves,
+            verb=self.verb,
+            related=self._related(entry),
+            edits=[] if is_note else edits,
+            step=analysis.onset(self.leaves) or first_step,
+            explains=self.leaves if self.starves else 0,
+            stop=Related(f"the gradient stops: {label}", self.location) if self.starves else None,
+            cut=None if is_note else (self.cut, entry),
+        )
+
+    def _related(self, entry: CutUse | None) -> list[Related]:
+        site, where = self.cut.site, self.location
+        related = inside_library(site)
+        if where != at(site):
+            related = also("the value is computed without history", site)
+        if entry is not None:
             if entry.consumer is not None and at(entry.consumer.site).line != where.line:
                 related += also("it comes back as a constant", entry.consumer.site)
             loss = entry.backward.roots[0].site if entry.backward.roots else entry.backward.site
@@ -65,15 +85,7 @@ class Verdict:
                 related += also("it reaches the loss", loss)
         for twin in self.twins[:3]:
             related += also("another road from the same parameters is cut", twin.site)
-        if self.severity != "note":
-            analysis.broken.append((cut, self.entries[0] if self.entries else None, where))
-        if self.severity == "error":
-            names = analysis.explain(self.leaves, Related(f"the gradient stops: {label}", where))
-        else:
-            names = analysis.names(self.leaves)
-        return Finding(
-            rule, self.severity, self.message, fix, where, names, related, label, edits=edits
-        )
+        return related
 
 
 _JUDGED: WeakKeyDictionary[Analysis, list[Verdict]] = WeakKeyDictionary()  # two rules share them
@@ -82,58 +94,77 @@ _JUDGED: WeakKeyDictionary[Analysis, list[Verdict]] = WeakKeyDictionary()  # two
 def verdicts(analysis: Analysis) -> list[Verdict]:
     """One verdict per statement, the gravest."""
     if analysis not in _JUDGED:
-        _JUDGED[analysis] = _judge_all(analysis)
+        _JUDGED[analysis] = _merged(analysis, _judge_all(analysis))
     return _JUDGED[analysis]
 
 
 def _judge_all(analysis: Analysis) -> list[Verdict]:
-    by_cut: dict[tuple[Site, CutKind], list[CutUse]] = {}
-    for entry in analysis.entries:
-        by_cut.setdefault(entry.cut.key, []).append(entry)
-    starving = [
-        Verdict(cut, "error", _no_gradient(leaves), leaves, by_cut.get(cut.key, []), twins=twins)
-        for cut, leaves, twins in starving_cuts(analysis, by_cut)
-    ]
+    starving = [_starving(analysis, *found) for found in starving_cuts(analysis)]
     blamed = {cut.key for verdict in starving for cut in (verdict.cut, *verdict.twins)}
-    others = (_judge(analysis, entries) for key, entries in by_cut.items() if key not in blamed)
-    found = sorted([*starving, *filter(None, others)], key=lambda v: v.severity == "note")
+    others = (
+        _judge(analysis, entries)
+        for key, entries in analysis.entries_by_cut.items()
+        if key not in blamed
+    )
+    return sorted([*starving, *filter(None, others)], key=lambda each: each.severity == "note")
+
+
+def _merged(analysis: Analysis, found: list[Verdict]) -> list[Verdict]:
     merged: dict[object, Verdict] = {}
     for verdict in found:
         if verdict.cut.kind is CutKind.NO_GRAD:
-            verdict.switch = _switch_around(verdict.cut.site) or _global_switch(
-                analysis, verdict.cut
-            )
+            around = switch_around(verdict.cut.site, _SWITCHES)
+            verdict.switch = around or _global_switch(analysis, verdict.cut)
         first = merged.setdefault(verdict.switch or same_statement(verdict.cut.site), verdict)
-        if first.severity == verdict.severity and first is not verdict:
+        if first.severity == verdict.severity:
             first.leaves |= verdict.leaves
-            if first.severity == "error":
-                first.message = _no_gradient(first.leaves)
     return list(merged.values())
 
 
-def _no_gradient(leaves: int) -> str:
-    return f"{parameters_that(leaves, 'get')} no gradient"
+def _starving(analysis: Analysis, cut: Cut, leaves: int, twins: list[Cut]) -> Verdict:
+    entries = analysis.entries_by_cut.get(cut.key, [])
+    verdict = Verdict(cut, "error", "no gradient", leaves, entries, "get", True, twins=twins)
+    if not leaves & ~analysis.stopped and not analysis.failed_backward:
+        verdict.message = "no gradient any more"
+        if cut.kind in (CutKind.DETACH, CutKind.NO_GRAD):  # as when a stage is frozen on schedule
+            verdict.severity = "warning" if _was_left_in_eval(analysis) else "note"
+    return verdict
+
+
+def _was_left_in_eval(analysis: Analysis) -> bool:
+    """Is all that trains in eval mode now? It was not when it began."""
+    trained = [leaf for leaf in analysis.trace.each(analysis.expected_to_train) if leaf.model]
+    return bool(trained) and all(leaf.in_eval for leaf in trained)
 
 
 def _judge(analysis: Analysis, all_entries: list[CutUse]) -> Verdict | None:
     """Judge a cut that starves nothing."""
     cut = all_entries[0].cut
-    if cut.site.third_party or cut.kind is CutKind.COPY:
-        return None
-    if cut.kind in STATED and any(entry.carried for entry in all_entries):
+    is_carried = cut.kind in STATED and any(entry.carried for entry in all_entries)
+    if cut.kind is CutKind.COPY or is_carried:
         return None
     entries = [entry for entry in all_entries if not entry.carried and entry.role is not Role.SHIFT]
     trained = [e for e in entries if e.cut.leaves & analysis.trained_by(e.backward)]
     leaves = cut.leaves & (analysis.expected_to_train or analysis.has_gradient)
-    sure = [entry for entry in trained if not entry.cut.doubtful]
+    sure = [entry for entry in trained if not _is_doubtful(analysis, entry)]
     if terms := dead_terms(sure, all_entries):
         return Verdict(cut, "warning", "a loss term sends no gradient", leaves, terms)
+    if cut.site.third_party:  # short of measured damage, a library knows what it does
+        return None
     if sure and is_accident(analysis, cut, sure, all_entries):
-        message = f"{parameters_that(leaves, 'get')} only part of the gradient"
-        return Verdict(cut, "warning", message, leaves, sure)
-    doubts = trained or [entry for entry in entries if not leaves & analysis.has_gradient]
+        return Verdict(cut, "warning", "only part of the gradient", leaves, sure, "get")
+    return _note(cut, leaves, trained or ([] if leaves & analysis.has_gradient else entries))
+
+
+def _is_doubtful(analysis: Analysis, entry: CutUse) -> bool:
+    """The source may link a number that left to one that came in, and the run show otherwise."""
+    link = entry.cut.site, entry.operand.site
+    return entry.cut.doubtful or analysis.trace.follows_escape.get(link) is False
+
+
+def _note(cut: Cut, leaves: int, entries: list[CutUse]) -> Verdict | None:
     doubts = [
-        e for e in doubts if e.role is Role.TERM or not (e.cut.doubtful or e.role is Role.OTHER)
+        e for e in entries if e.role is Role.TERM or not (e.cut.doubtful or e.role is Role.OTHER)
     ]
     if not doubts:
         return None
@@ -151,20 +182,3 @@ def _global_switch(analysis: Analysis, cut: Cut) -> Location | None:
         if isinstance(syntax.statement_of(syntax.node_at(site.instruction)), ast.Expr)
         else None
     )
-
-
-def _switch_around(site: Site) -> Location | None:
-    """The `with torch.no_grad()`, or the decorator, that was in force at `site`."""
-    for instruction in site.stack:
-        for outer in syntax.ancestors(syntax.node_at(instruction)):
-            switches: list[ast.expr] = []
-            if isinstance(outer, ast.With):
-                switches = [item.context_expr for item in outer.items]
-            elif isinstance(outer, ast.FunctionDef):
-                switches = outer.decorator_list
-            for switch in switches:
-                if syntax.called_name(switch) in _SWITCHES:
-                    return syntax.locate(switch, instruction.file)
-            if isinstance(outer, ast.FunctionDef):
-                break
-    return None

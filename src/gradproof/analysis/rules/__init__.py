@@ -1,4 +1,4 @@
-"""The rules. Each reads the trace and returns findings; none imports torch.
+"""The rules. Each reads the trace and returns claims; none imports torch, or another rule.
 
 A rule is one module with a `find` function. Its docstring is the rule's documentation.
 """
@@ -6,18 +6,24 @@ A rule is one module with a `find` function. Its docstring is the rule's documen
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import ModuleType
 
+from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.rules import (
+    autograd_error,
     broadcast,
     discrete_op,
+    double_update,
+    dropped_loss,
     freed_graph,
     graph_cut,
     hidden_write,
     inplace_overwrite,
+    misplaced_clip,
+    no_update,
     non_finite,
     not_optimized,
     step_order,
@@ -25,30 +31,29 @@ from gradproof.analysis.rules import (
     wrong_backward,
     zero_gradient,
 )
-from gradproof.report import Finding
-from gradproof.source import syntax
 
 
 @dataclass(frozen=True)
 class Rule:
+    """A kind of fault, under the name that users select it by."""
+
     name: str
     summary: str
     doc: str
-    find: Callable[[Analysis], Iterable[Finding]]
+    find: Callable[[Analysis], Iterable[Claim]]
 
 
-def _rule(
-    module_name: str, docstring: str | None, find: Callable[[Analysis], Iterable[Finding]]
-) -> Rule:
-    doc = inspect.cleandoc(docstring or "")
-    return Rule(module_name.rpartition(".")[2].replace("_", "-"), doc.partition("\n")[0], doc, find)
+def _rule(module: ModuleType) -> Rule:
+    name, doc = module.__name__.rpartition(".")[2], inspect.cleandoc(module.__doc__ or "")
+    return Rule(name.replace("_", "-"), doc.partition("\n")[0], doc, module.find)
 
 
-# Causes come before their symptoms: a parameter that one rule explains is left alone by the next.
-_IN_ORDER = (
+# From causes to effects. The order matters to `causes.choose` alone.
+_MODULES = (
     freed_graph,
     inplace_overwrite,
     non_finite,
+    dropped_loss,
     graph_cut,
     discrete_op,
     hidden_write,
@@ -57,33 +62,15 @@ _IN_ORDER = (
     step_order,
     zero_gradient,
     not_optimized,
+    no_update,
+    double_update,
+    misplaced_clip,
+    autograd_error,
     unused_parameter,
 )
-RULES = {rule.name: rule for rule in (_rule(m.__name__, m.__doc__, m.find) for m in _IN_ORDER)}
-
-_IGNORE = re.compile(r"#\s*gradproof:\s*ignore(?:\[([^\]]*)\]|(?![\w\[]))")
-_SEVERITIES = ("error", "warning", "note")
+RULES = {rule.name: rule for rule in map(_rule, _MODULES)}
 
 
 def rule_docs() -> dict[str, str]:
     """The documentation of each rule, by name. Its first line is a summary."""
     return {name: rule.doc for name, rule in RULES.items()}
-
-
-def judge(analysis: Analysis, keeps: Callable[[Finding], bool]) -> list[Finding]:
-    """Every finding, gravest first, one per line."""
-    by_line: dict[tuple[str, int], Finding] = {}
-    findings = [finding for rule in RULES.values() for finding in rule.find(analysis)]
-    for finding in sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity)):
-        if keeps(finding) and not is_ignored(finding):
-            by_line.setdefault((finding.location.file, finding.location.line), finding)
-    return list(by_line.values())
-
-
-def is_ignored(finding: Finding) -> bool:
-    where = finding.location
-    return any(
-        match[1] is None or finding.rule in map(str.strip, match[1].split(","))
-        for comment in syntax.comments_on(where.file, where.line)
-        for match in _IGNORE.finditer(comment)
-    )

@@ -45,10 +45,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_verdicts import verdicts
-from gradproof.report import Finding
-from gradproof.trace.records import CutKind
+from gradproof.trace.records import (
+    CutKind,
+)
 
 _COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "bool", "isclose"})
 _CASTS = frozenset({"long", "int", "short", "byte", "to", "type", "to_int", "to_index", "tensor"})
@@ -56,15 +58,13 @@ _RANKINGS = frozenset({"topk", "sort", "argsort", "kthvalue"})
 _DRAWS = frozenset({"multinomial", "bernoulli", "poisson"})
 
 
-def find(analysis: Analysis) -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Claim]:
     for verdict in verdicts(analysis):
         if verdict.cut.kind is CutKind.DISCRETE:
             label, fix = _describe(
                 verdict.cut.op.split()[0], verdict.cut.site.within("/distributions/")
             )
-            if verdict.severity == "note":
-                fix = f"nothing, if that is meant; otherwise {fix}"
-            yield verdict.finding(analysis, "discrete-op", label, fix, [])
+            yield verdict.claim(analysis, label, fix, [])
 
 
 def _describe(op: str, sampled: bool) -> tuple[str, str]:

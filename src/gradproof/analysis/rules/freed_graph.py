@@ -40,28 +40,58 @@ Deliberate: nothing is reported unless PyTorch raises.
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
-from gradproof.analysis.evidence.analysis import Analysis, also, at
-from gradproof.report import Finding
+from gradproof.analysis.claims import EVERYTHING, Claim
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.places import also, at
+from gradproof.source import dataflow, syntax
+from gradproof.source.location import Location
 from gradproof.source.sites import Site
 from gradproof.trace import optable
-from gradproof.trace.records import Reuse, Value
+from gradproof.trace.records import (
+    Reuse,
+    Value,
+)
 
 _MESSAGE = "backward runs through a graph that has been freed"
 
 
-def find(analysis: Analysis) -> Iterator[Finding]:
-    for reuse in analysis.trace.reuses.values():
-        analysis.explained = -1  # the run ended here, so it shows nothing about what would train
+def find(analysis: Analysis) -> Iterator[Claim]:
+    for reuse in () if analysis.is_intended("a second time") else analysis.trace.reuses.values():
         site, label, fix = _describe(analysis, reuse)
-        related = []
+        where, related = at(site), []
         if reuse.carried is not None and reuse.earlier is not None:
             related += also("the tensor was made, before the earlier backward,", reuse.carried.site)
             related += also("its graph was freed", reuse.earlier.site)
-        if reuse.used_again is not None and reuse.used_again.site is not site:
+        if cache := _cache_of(reuse):
+            where, label = cache, "keeps the tensor, with its graph, for later steps"
+            fix = "don't cache what depends on a parameter that trains: compute it on every step"
+        if reuse.used_again is not None and at(reuse.used_again.site) != where:
             related += also("it is used again", reuse.used_again.site)
-        yield Finding("freed-graph", "error", _MESSAGE, fix, at(site), [], related, label)
+        step = reuse.backward.step
+        # The run ended here, so it shows nothing about what would train.
+        yield Claim(
+            "error", where, _MESSAGE, label, fix, related=related, step=step, explains=EVERYTHING
+        )
+
+
+def _cache_of(reuse: Reuse) -> Location | None:
+    """Where a function stored a result that it computes only once, and hands out ever after."""
+    carried, again = reuse.carried, reuse.used_again
+    if carried is None or again is None or again.serial < reuse.freed_at:
+        return None
+    made = syntax.node_at(carried.site.instruction)
+    if made is None or carried.site.third_party or _is_recomputed(carried, reuse):
+        return None
+    scope = syntax.scope_of(made)
+    for node in () if isinstance(scope, ast.Module) else syntax.nodes_in(scope):
+        match node:
+            case ast.Assign([ast.Attribute() | ast.Subscript()], value):
+                if made in dataflow.inlets([value]) and scope.name != "__init__":  # type: ignore[union-attr]
+                    return at(syntax.locate(node, carried.site.instruction.file))
+    return None
 
 
 def _describe(analysis: Analysis, reuse: Reuse) -> tuple[Site, str, str]:

@@ -48,16 +48,28 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.evidence.analysis import Analysis, at, inside_library, parameters_that
+from gradproof.analysis.claims import Claim
+from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import Role
-from gradproof.analysis.evidence.cut_verdicts import verdicts
-from gradproof.report import Finding, Related
+from gradproof.analysis.evidence.cut_verdicts import Verdict, verdicts
+from gradproof.analysis.evidence.places import at, inside_library
+from gradproof.report import Edit, Finding, Related
 from gradproof.source import syntax
 from gradproof.source.sites import Site
 from gradproof.trace import optable
-from gradproof.trace.records import Cut, CutKind
+from gradproof.trace.records import (
+    STATED,
+    Cut,
+    CutKind,
+    leaves_of,
+)
 
 _TO_FREEZE = "if it is meant to stay as it is, call requires_grad_(False) on it"
+_KEEP_IT = (
+    "another use of the value needs this stop, so leave it; compute the loss that should train "
+    "these parameters from the value as it is before this line"
+)
+
 # What each road does, and the fix.
 _ROADS = {
     CutKind.DETACH: ("drops the value's history", "remove .detach() here"),
@@ -102,23 +114,43 @@ _ROADS = {
         "for a checkpoint, pass use_reentrant=False; for an autograd.Function, pass the "
         "parameters to apply() as arguments",
     ),
+    CutKind.LEAKED: (
+        "is computed inside a reentrant checkpoint, where only the outputs get a history",
+        "return it from the checkpointed function, or pass use_reentrant=False",
+    ),
+    CutKind.POINTER: (
+        "native code fills a new tensor, and autograd does not see it",
+        "wrap the kernel in a torch.autograd.Function or a torch.library operator, with a backward",
+    ),
     CutKind.OPERATION: ("has no derivative", "compute the value with differentiable operations"),
 }
 
 
-def find(analysis: Analysis) -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Claim]:
     for verdict in verdicts(analysis):
         if verdict.cut.kind is not CutKind.DISCRETE:
             label, fix = _describe(verdict.cut)
-            changes = fixes.for_cut(verdict.cut) if verdict.severity != "note" else []
-            if len(changes) == 1 and "stack(" in changes[0].replacement[:60]:
-                fix = f"use {changes[0].replacement}" if len(changes[0].replacement) < 70 else fix
-            if _is_before_the_loop(analysis, verdict.cut):
-                fix, changes = f"compute it anew on every step, and {fix}", []
-            if verdict.severity == "note":
-                fix = f"nothing, if that is meant; otherwise {fix}"
-            yield verdict.finding(analysis, "graph-cut", label, fix, changes)
+            yield verdict.claim(analysis, label, *_advice(analysis, verdict, fix))
     yield from _taken_as_numbers(analysis)
+
+
+def _advice(analysis: Analysis, verdict: Verdict, fix: str) -> tuple[str, list[Edit]]:
+    if _is_before_the_loop(analysis, verdict.cut):
+        return f"compute it anew on every step, and {fix}", []
+    if verdict.cut.kind in (*STATED, CutKind.ITEM) and _is_relied_on(verdict):
+        return _KEEP_IT, []
+    edits = fixes.for_cut(verdict.cut)
+    if len(edits) == 1 and "stack(" in edits[0].replacement and len(edits[0].replacement) < 70:
+        fix = f"use {edits[0].replacement}"
+    return fix, edits
+
+
+def _is_relied_on(verdict: Verdict) -> bool:
+    """Is the cut right for one of its uses: a straight-through, a baseline, another net's input?"""
+    uses = [entry for entry in verdict.entries if entry.consumer is not None]
+    is_shift = any(entry.role is Role.SHIFT for entry in uses)
+    is_baseline = any(e.role is Role.LOSS_WEIGHT and e.operand.op == "sub" for e in uses)
+    return is_shift or is_baseline or len({entry.backward.site for entry in uses}) > 1
 
 
 def _is_before_the_loop(analysis: Analysis, cut: Cut) -> bool:
@@ -182,26 +214,22 @@ def _describe(cut: Cut) -> tuple[str, str]:
     return label, fix
 
 
-def _taken_as_numbers(analysis: Analysis) -> Iterator[Finding]:
+def _taken_as_numbers(analysis: Analysis) -> Iterator[Claim]:
     """Some operations accept a tensor where they want a number, and never differentiate it."""
-    for backward in analysis.trace.backwards:
-        for value in backward.values:
-            direct = [s.leaves for s in value.inputs if s.scalar and s.leaves & analysis.starved]
-            leaves = sum(set(direct)) & analysis.starved & ~analysis.explained & ~backward.reached
-            if leaves and backward.accumulates and value.op != optable.FUNCTION:
-                if value.leaves & backward.reached and all(
-                    s & ~analysis.starved == 0 for s in direct
-                ):
-                    label = f"{value.op} takes this argument as a plain number"
-                    yield Finding(
-                        "graph-cut",
-                        "error",
-                        f"{parameters_that(leaves, 'get')} no gradient",
-                        "write the operation out, so that the tensor takes part in arithmetic",
-                        at(value.site),
-                        analysis.explain(
-                            leaves, Related(f"the gradient stops: {label}", at(value.site))
-                        ),
-                        inside_library(value.site),
-                        label,
-                    )
+    for backward in analysis.trace.backwards if analysis.starved else ():
+        for value in backward.values if backward.accumulates else ():
+            direct = leaves_of(s for s in value.inputs if s.scalar and s.leaves & analysis.starved)
+            is_lost = direct and not direct & (backward.reached | ~analysis.starved)
+            if is_lost and value.op != optable.FUNCTION and value.leaves & backward.reached:
+                where, label = at(value.site), f"{value.name} takes this argument as a plain number"
+                yield Claim(
+                    "error",
+                    where,
+                    "no gradient",
+                    label,
+                    "write the operation out, so that the tensor takes part in arithmetic",
+                    leaves=direct,
+                    verb="get",
+                    related=inside_library(value.site),
+                    stop=Related(f"the gradient stops: {label}", where),
+                )

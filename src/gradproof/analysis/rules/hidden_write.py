@@ -45,65 +45,97 @@ nothing are not reported. Rounding an activation, masking with `-inf` and reassi
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Iterator
 
-from gradproof.analysis.evidence.analysis import Analysis, also, at, inside_library
-from gradproof.report import Finding, Severity
+from gradproof.analysis.claims import Claim
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.places import also, at, inside_library
+from gradproof.report import Severity
 from gradproof.source import dataflow, syntax
 from gradproof.source.location import Location
 from gradproof.source.sites import Site
 from gradproof.trace import optable
-from gradproof.trace.records import Value, Write
+from gradproof.trace.records import (
+    Value,
+    Write,
+)
 
+_MASK = -1e4
+_USUAL_ADVICE = (
+    "changes the numbers without telling autograd",
+    "compute a new tensor instead (x = x * y, torch.where, gradproof.ops.apply_at), "
+    "or write to a .clone() if it is only for display",
+)
+_ADVICE = {
+    optable.NUMPY: (
+        "the array and the tensor share memory",
+        "give one of them a copy: array.copy()",
+    ),
+    optable.STEP: (
+        "changes the weights, and PyTorch can't tell for this optimizer",
+        "run every backward that needs these weights before the step",
+    ),
+    optable.IN_BACKWARD: (
+        "its backward writes to a tensor that another operation has saved",
+        "pass it a .clone(), or let its backward return a new tensor",
+    ),
+    "batch_norm": (
+        "moves the running statistics that an earlier pass in eval mode has saved",
+        "run the training pass first, or call backward between the two",
+    ),
+}
 _ARRAY_WRITERS = ("fill", "sort", "put", "partition")
 _ARGUMENT_WRITERS = ("copyto", "shuffle", "putmask", "place", "fill_diagonal")
 
 
-def find(analysis: Analysis) -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Claim]:
     for found in analysis.trace.overwrites.values():
-        if found.write is not None and found.needed_by is not None and not found.error:
-            yield _finding(analysis, found.write, found.needed_by, saved=True)
+        if found.write and found.write.changed and found.needed_by and not found.error:
+            yield _claim(analysis, found.write, found.needed_by, saved=True)
     seen = {found.site.instruction for found in analysis.trace.overwrites.values()}
     for backward in analysis.trace.backwards:
         for value in backward.values:
             write = value.overwritten
-            if (
-                write
-                and write.site.instruction not in seen
-                and value.leaves & analysis.trained_by(backward)
-            ):
-                seen.add(write.site.instruction)
-                yield _finding(analysis, write, value.inputs[0], saved=False)
+            if write and write.changed and write.site.instruction not in seen:
+                if value.leaves & analysis.trained_by(backward):
+                    seen.add(write.site.instruction)
+                    yield _claim(analysis, write, value.inputs[0], saved=False)
 
 
-def _finding(analysis: Analysis, write: Write, victim: Value, saved: bool) -> Finding:
+def _claim(analysis: Analysis, write: Write, victim: Value, saved: bool) -> Claim:
     where, related = at(write.site), inside_library(write.site)
-    label = "changes the numbers without telling autograd"
-    fix = (
-        "compute a new tensor instead (x = x * y, torch.where, gradproof.ops.apply_at), "
-        "or write to a .clone() if it is only for display"
-    )
-    if write.op == optable.NUMPY:
-        label, fix = (
-            "the array and the tensor share memory",
-            "give one of them a copy: array.copy()",
-        )
-        if (statement := _array_write(write.site)) is not None:
-            related += also("they begin to share it", write.site) if statement != where else []
-            where, label = statement, "writes to an array that shares a tensor's memory"
-    elif write.op == optable.STEP:
-        label = "changes the weights, and PyTorch can't tell for this optimizer"
-        fix = "run every backward that needs these weights before the step"
+    label, fix = _ADVICE.get(write.op, _USUAL_ADVICE)
+    if write.op == optable.NUMPY and (statement := _array_write(write.site)) is not None:
+        related += also("they begin to share it", write.site) if statement != where else []
+        where, label = statement, "writes to an array that shares a tensor's memory"
     if saved:
         message = "backward uses a value that has been overwritten"
         related += also("the old value is needed for the gradient of the operation", victim.site)
     else:
         message = "an activation is changed behind autograd's back"
         related += also("the gradient is still that of the value made", victim.site)
-    doubtful = write.benign or write.site.third_party
-    severity: Severity = "note" if doubtful else "error" if saved else "warning"
-    names = analysis.names(victim.leaves & (analysis.expected_to_train or analysis.has_gradient))
-    return Finding("hidden-write", severity, message, fix, where, names, related, label)
+    is_doubtful = _is_usual(write) or (write.site.third_party and not saved)
+    severity: Severity = "note" if is_doubtful else "error" if saved else "warning"
+    leaves = victim.leaves & (analysis.expected_to_train or analysis.has_gradient)
+    return Claim(
+        severity,
+        where,
+        message,
+        label,
+        fix,
+        leaves=leaves,
+        related=related,
+        step=write.step,
+        stands_alone=not leaves & analysis.starved,
+    )
+
+
+def _is_usual(write: Write) -> bool:
+    """Rounding is a straight-through estimator, a huge negative a mask, and a buffer is state."""
+    rounds = not optable.PIECEWISE_CONSTANT.isdisjoint(write.made_by)
+    masks = write.fill is not None and (math.isinf(write.fill) or write.fill <= _MASK)
+    return rounds or masks or write.in_function or write.on_constant
 
 
 def _array_write(shared_at: Site) -> Location | None:

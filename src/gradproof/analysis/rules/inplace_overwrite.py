@@ -42,27 +42,37 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.evidence.analysis import Analysis, also, at, inside_library
-from gradproof.report import Edit, Finding
+from gradproof.analysis.claims import EVERYTHING, Claim
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.places import also, at, inside_library
+from gradproof.report import Edit
 from gradproof.trace import optable
-from gradproof.trace.records import Overwrite
+from gradproof.trace.records import (
+    Overwrite,
+)
 
 
-def find(analysis: Analysis) -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Claim]:
     for found in analysis.trace.overwrites.values():
-        if not found.error:
+        if not found.error or analysis.is_intended(found.error):
             continue
-        analysis.explained = -1  # the run ended here, so it shows nothing about what would train
-        message, label, fix, changes = _describe(found)
+        message, label, fix, edits = _describe(found)
         related = inside_library(found.site)
         if found.needed_by is not None:
             related += also(
                 "the old value is needed for the gradient of the operation", found.needed_by.site
             )
-        details = [] if found.write else [found.error.partition("\n")[0]]
-        where = at(found.site)
-        yield Finding(
-            "inplace-overwrite", "error", message, fix, where, [], related, label, details, changes
+        yield Claim(
+            "error",
+            at(found.site),
+            message,
+            label,
+            fix,
+            related=related,
+            details=[] if found.write else [found.error.partition("\n")[0]],
+            edits=edits,
+            step=found.step,
+            explains=EVERYTHING,  # the run ended here, so it shows nothing about what would train
         )
 
 
@@ -83,6 +93,9 @@ def _describe(found: Overwrite) -> tuple[str, str, str, list[Edit]]:
             "again after it; detach state that is carried over"
         )
         return message, "updates weights that a graph still needs", fix, []
+    if op == "max_norm":
+        fix = "look up the rows first, or use weight.clone() in what comes before the lookup"
+        return message, "max_norm rescales the embedding's weight in place", fix, []
     if op == "setitem":
         fix = (
             "collect the pieces in a list and torch.stack them, use gradproof.ops.apply_at, "

@@ -2,8 +2,9 @@
 
 One step later every weight is NaN, so the place where it is noticed says nothing. This rule names
 the forward line whose backward first made it, or, if the forward pass was already not finite, the
-line where that began. Masking afterwards does not help: backward multiplies the masked entry's
-zero gradient by an infinite derivative, and `0 * inf` is NaN.
+line where that began, or the optimizer's step if that made it. Masking afterwards does not help:
+backward multiplies the masked entry's zero gradient by an infinite derivative, and `0 * inf` is
+NaN.
 
 Bad:
 
@@ -36,22 +37,28 @@ for _ in range(3):
 ```
 
 Deliberate: `-inf` masks, a GradScaler's overflows, and NaN that reaches no leaf are not reported.
-A gradient that the program skips or repairs before the step is a note.
+A gradient that the program skips or repairs before the step is a note, and so is one in a
+proposal that a sampler or a line search goes on from.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
-from gradproof.analysis.evidence.analysis import Analysis, also, at, inside_library, parameters_that
-from gradproof.analysis.evidence.cut_uses import consumers_of
-from gradproof.report import Finding, Severity
+from gradproof.analysis.claims import EVERYTHING, Claim
+from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
+from gradproof.analysis.evidence.nan_origins import Origin, is_nan, mask_after, origin_of
+from gradproof.analysis.evidence.places import also, at, inside_library
+from gradproof.report import Severity
 from gradproof.trace import optable
-from gradproof.trace.records import NonFinite, Value, bits
+from gradproof.trace.records import (
+    NonFinite,
+    SpoiledWeights,
+    Value,
+)
+from gradproof.trace.training import bits
 
-_HALVINGS = 64  # of the scale; any overflow is cured by then
-_MASKS = ("where", "masked_fill", "getitem", "masked_select", "nan_to_num", "setitem", "nanmean")
+_HALVINGS = 40  # of the scale; any overflow is cured by then
 _AWAY_FROM_ZERO = "keep the input away from 0: x.clamp_min(1e-12), or add an epsilon first"
 _FIXES = {
     **dict.fromkeys(
@@ -67,6 +74,8 @@ _FIXES = {
         ("softmax", "log_softmax", "logsumexp", "multi_head_attention_forward"),
         "a row is masked entirely: leave one position open, or mask with torch.finfo(dtype).min",
     ),
+    "overflowing_cast": "float16 ends at 65,504: scale the values down first, or use bfloat16",
+    optable.FUNCTION: "look in its backward for an exp or a division that can overflow",
     "div": "keep the divisor away from 0: add an epsilon, or clamp it",
     "exp": "subtract the maximum first, or use logsumexp, softplus or log_softmax",
     "std": "use (x.var() + 1e-8).sqrt(), and make sure that there are at least two elements",
@@ -74,61 +83,84 @@ _FIXES = {
 }
 
 
-def find(analysis: Analysis) -> Iterator[Finding]:
-    reported = 0
-    for found in analysis.trace.non_finite.values():
+_NEGATIVE_BASE = "a negative base has no fractional power: clamp it to 1e-12 or more first"
+
+
+def find(analysis: Analysis) -> Iterator[Claim]:
+    trace = analysis.trace
+    claims = [_spoiled_by_step(analysis, found) for found in trace.spoiled_weights]
+    for found in trace.non_finite.values():
         leaves = bits(
             leaf
-            for leaf in analysis.trace.each(found.leaves & ~reported)
+            for leaf in trace.each(found.leaves)
             if leaf.is_parameter or leaf.optimizers or leaf.grad_read or not analysis.stepped
         )
         severity = _severity(analysis, found, leaves) if leaves else None
-        if not found.leaves and not reported and _origin(found) is not None:
-            severity = "warning"  # the loss is NaN, though its gradient happens to be finite
+        if (
+            not found.leaves and origin_of(found) is not None
+        ):  # the gradient is finite, or never came
+            severity = "warning" if found.backward.values[0].first_backward else "error"
         if severity is not None:
-            yield _finding(analysis, found, leaves, severity)
-            if severity == "error":
-                analysis.explained = reported = -1  # everything after this is NaN
+            claims.append(_claim(found, leaves, severity))
+    yield from sorted(claims, key=lambda claim: claim.step)
 
 
 def _severity(analysis: Analysis, found: NonFinite, leaves: int) -> Severity | None:
-    trace = analysis.trace
-    if any(root.site.within("grad_scaler.py") for root in found.backward.roots):
-        # Overflow is how a scaler finds its scale. A NaN that no scale cures is something else.
-        cured = any(norm is not None for leaf in trace.each(leaves) for norm in leaf.norms)
-        hopeless = trace.backward_calls > _HALVINGS
-        nan_forward = any(_is_nan(value) for value in found.backward.values)
-        singular = found.nan or 0 in found.operands
-        fresh_nan = found.from_finite and found.maker and found.maker.op in _FIXES and singular
-        return "error" if not cured and (nan_forward or fresh_nan or hopeless) else None
-    if any(leaf.stepped_non_finite for leaf in trace.each(leaves)) or not analysis.stepped:
+    optimizers = [each for each in analysis.stepped if each.leaves & leaves]
+    if any(s.non_finite & leaves and not s.skipped for each in optimizers for s in each.steps):
         return "error"
-    return "note"
+    if found.backward.scaled:
+        return _under_scaler(found, max((each.skips_in_a_row for each in optimizers), default=0))
+    if optimizers:
+        return "note"  # the program has repaired the gradient, or has skipped the step
+    each_leaf = list(analysis.trace.each(leaves))
+    was_finite = any(norm is not None for leaf in each_leaf for norm in leaf.norms)
+    is_proposal = not found.backward.accumulates and not any(leaf.updated for leaf in each_leaf)
+    is_skipped = found.last_at < analysis.trace.last_backward - 1 and _recovers(analysis, found)
+    return "note" if (is_proposal and was_finite) or (analysis.stepped and is_skipped) else "error"
 
 
-def _finding(analysis: Analysis, found: NonFinite, leaves: int, severity: Severity) -> Finding:
-    maker, origin = found.maker, _origin(found)
-    culprit = origin[0] if origin else maker
+def _recovers(analysis: Analysis, found: NonFinite) -> bool:
+    latest = max(each.last_at for each in analysis.trace.non_finite.values())
+    return any(
+        b.site is found.backward.site and b.last_at > latest for b in analysis.trace.backwards
+    )
+
+
+def _under_scaler(found: NonFinite, skips_in_a_row: int) -> Severity | None:
+    """Overflow is how a scaler finds its scale. A NaN that no scale cures is something else."""
+    is_singular = found.nan or 0 in found.operands
+    is_fresh = found.from_finite and found.maker and found.maker.op in optable.SINGULAR
+    if any(map(is_nan, found.backward.values)) or (is_fresh and is_singular):
+        return "error" if skips_in_a_row >= PATIENCE else "note"
+    return "error" if skips_in_a_row >= _HALVINGS and found.maker and found.nan else None
+
+
+def _spoiled_by_step(analysis: Analysis, found: SpoiledWeights) -> Claim:
+    fix = "add an epsilon wherever the optimizer divides or takes a root, or lower the rate"
+    if any(leaf.dtype == "float16" for leaf in analysis.trace.each(found.leaves)):
+        fix = "keep the weights in float32 and use autocast: in float16 an eps of 1e-8 is 0"
+    return Claim(
+        "error",
+        at(found.site),
+        "NaN or inf after this step",
+        "is given finite weights and gradients",
+        fix,
+        leaves=found.leaves,
+        verb="are",
+        related=also("the optimizer was made", found.optimizer.made),
+        step=found.step,
+        explains=EVERYTHING,
+    )
+
+
+def _claim(found: NonFinite, leaves: int, severity: Severity) -> Claim:
+    origin = origin_of(found)
+    culprit = origin.value if origin else found.maker
     site = culprit.site if culprit else found.backward.site
-    op = culprit.op if culprit else ""
-    label, fix = "the gradient overflows in this pass", "lower the learning rate, or scale the data"
-    details, related = [], inside_library(site)
-    if origin is not None and origin[1]:
-        label, fix = "is given NaN or inf", "drop or replace the bad entries before this line"
-    elif culprit is not None:
-        label = "its result is NaN or inf" if origin else "its derivative is NaN or inf here"
-        fix = _FIXES.get(op, "keep the inputs where this operation and its derivative are finite")
-    if maker is not None and found.count and (maker is culprit or found.operands):
-        inputs = ", ".join(f"{value:g}" for value in found.operands)
-        where = f", where the input is {inputs}" if inputs else ""
-        details.append(
-            f"{found.count} of {found.size} gradients of {maker.op} are not finite{where}"
-        )
-    elif culprit is not None and culprit.op not in ("", optable.UNSEEN) and origin is not None:
-        details.append(
-            f"{culprit.op} is the first operation of the forward pass that is not finite"
-        )
-    if culprit is not None and (mask := _mask_after(found, culprit)) is not None:
+    label, fix = _describe(found, culprit, origin)
+    related = inside_library(site)
+    if culprit is not None and (mask := mask_after(found, culprit)) is not None:
         if mask.op == "where":
             related += also("its gradient is 0 * inf where it is the branch not taken", mask.site)
             fix = (
@@ -137,71 +169,40 @@ def _finding(analysis: Analysis, found: NonFinite, leaves: int, severity: Severi
         else:
             related += also("too late for the gradient, it is masked", mask.site)
             fix = "select the valid entries before this line, or use gradproof.ops.apply_where"
-    message = f"{parameters_that(leaves, 'get')} a NaN or infinite gradient"
-    message = message if leaves else "the loss is NaN"
-    return Finding(
-        "non-finite",
+    return Claim(
         severity,
-        message,
-        fix,
         at(site),
-        analysis.names(leaves),
-        related,
+        "a NaN or infinite gradient" if leaves else "the loss is NaN",
         label,
-        details,
+        fix,
+        leaves=leaves,
+        verb="get" if leaves else "",
+        related=related,
+        details=_details(found, culprit, origin),
+        step=found.step,
+        explains=EVERYTHING if severity == "error" else 0,  # all that follows is NaN
     )
 
 
-def _is_nan(value: Value) -> bool:
-    return bool(value.extremes) and math.isnan(value.extremes[0])
+def _describe(found: NonFinite, culprit: Value | None, origin: Origin | None) -> tuple[str, str]:
+    if culprit is None:
+        return "the gradient overflows in this pass", "lower the learning rate, or scale the data"
+    if origin is not None and (origin.was_given or culprit.op in optable.KEEPS_FINITE):
+        if origin.was_given or is_nan(culprit):
+            return "is given NaN or inf", "drop or replace the bad entries before this line"
+    label = "its result is NaN or inf" if origin else "its derivative is NaN or inf here"
+    if culprit.op == "pow" and (is_nan(culprit) or any(each < 0 for each in found.operands)):
+        return label, _NEGATIVE_BASE
+    usual = "keep the inputs where this operation and its derivative are finite"
+    return label, _FIXES.get(culprit.op, usual)
 
 
-def _is_bad(value: Value) -> bool:
-    return bool(value.extremes) and not all(map(math.isfinite, value.extremes))
-
-
-def _is_masked(value: Value) -> bool:
-    """Does it merely pass on the `-inf` of a mask?"""
-    only_low = value.extremes[0] == -math.inf and value.extremes[1] < math.inf
-    return only_low and (value.has_non_finite_input or value.op in ("log_softmax", "logsumexp"))
-
-
-def _origin(found: NonFinite) -> tuple[Value, bool] | None:
-    """Where the forward pass stopped being finite, and whether that line was merely given it."""
-    origins: dict[Value, tuple[Value, bool]] = {}
-    for value in reversed(found.backward.values):
-        if value.extremes and not _is_bad(value):
-            continue
-        upstream = [origins[source] for source in value.inputs if source in origins]
-        for source in value.inputs:
-            is_mask = (
-                _is_bad(source) and source.extremes[0] == -math.inf and not source.non_finite_origin
-            )
-            if not source.in_graph and _is_bad(source) and not is_mask:
-                made = source.non_finite_origin
-                upstream.append(
-                    (made, False) if made and made.serial > found.since else (value, True)
-                )
-        if upstream:
-            origins[value] = min(upstream, key=lambda origin: origin[0].serial)
-        elif _is_bad(value) and not _is_masked(value):
-            origins[value] = (value, False)
-    starts = [found.maker] if found.maker else []
-    starts += [source for value in starts for source in value.inputs]
-    if not found.from_finite or found.maker is None:
-        starts += [*found.backward.roots, *reversed(found.backward.values)]
-    return next((origins[value] for value in starts if value in origins), None)
-
-
-def _mask_after(found: NonFinite, culprit: Value) -> Value | None:
-    """The operation that hid the bad entries from the loss, if the loss was finite."""
-    if not found.masked and any(map(_is_bad, found.backward.values[:8])):
-        return None
-    consumers = consumers_of(found.backward)
-    reach = [culprit]
-    for value in reach:
-        if value is not culprit and value.op in _MASKS:
-            return value
-        if value is culprit or value.op in optable.ELEMENTWISE | optable.RESHAPES:
-            reach += consumers.pop(value, ())
-    return None
+def _details(found: NonFinite, culprit: Value | None, origin: Origin | None) -> list[str]:
+    maker = found.maker
+    if maker is not None and found.count and (maker is culprit or found.operands):
+        inputs = ", ".join(f"{value:g}" for value in found.operands)
+        where = f", where the input is {inputs}" if inputs else ""
+        return [f"{found.count} of {found.size} gradients of {maker.name} are not finite{where}"]
+    if culprit is not None and origin is not None and not culprit.op.startswith("<"):
+        return [f"{culprit.name} is the first operation of the forward pass that is not finite"]
+    return []

@@ -69,30 +69,40 @@ import math
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.evidence.analysis import Analysis, also, at, parameters_that
+from gradproof.analysis.claims import EVERYTHING, Claim
+from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.blocking_cuts import rebound_leaves
-from gradproof.report import Edit, Finding, Related, Severity
+from gradproof.analysis.evidence.cut_uses import has_weights, split_loss
+from gradproof.analysis.evidence.places import also, at
+from gradproof.report import Edit, Related, Severity
 from gradproof.source import dataflow, syntax
 from gradproof.source.location import Location
 from gradproof.source.sites import Site
 from gradproof.trace import optable
-from gradproof.trace.records import Leaf, Optimizer, bits
+from gradproof.trace.records import (
+    Backward,
+)
+from gradproof.trace.training import Leaf, Optimizer, bits
+
+_TAKE_TARGETS = optable.LOSSES - {"cdist", "cosine_similarity"} | {"sub"}
 
 
-def find(analysis: Analysis) -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Claim]:
     trace = analysis.trace
     yield from _non_leaves(analysis)
     for cut in trace.cuts_reaching_loss.values():
-        if leaves := rebound_leaves(analysis, cut) & ~analysis.explained:
+        if leaves := rebound_leaves(analysis, cut):
             label = "makes a new leaf, and the optimizer keeps the old one"
             fix = "change the tensor in place, under torch.no_grad()"
-            yield _finding(analysis, list(trace.each(leaves)), "error", at(cut.site), label, fix)
+            yield _claim(list(trace.each(leaves)), "error", at(cut.site), label, fix)
     groups: dict[tuple[str, object], list[Leaf]] = {}
-    for leaf in trace.each(analysis.has_gradient & ~analysis.explained):
-        if not leaf.optimizers and not leaf.updated and (reason := _reason(analysis, leaf)):
+    for leaf in trace.each(analysis.has_gradient):
+        if not (leaf.optimizers or leaf.updated or leaf.has_moved) and (
+            reason := _reason(analysis, leaf)
+        ):
             groups.setdefault(reason, []).append(leaf)
     for (kind, _), group in groups.items():
-        yield _FINDINGS[kind](analysis, group)
+        yield _CLAIMS[kind](analysis, group)
 
 
 def _reason(analysis: Analysis, leaf: Leaf) -> tuple[str, object] | None:
@@ -113,89 +123,95 @@ def _reason(analysis: Analysis, leaf: Leaf) -> tuple[str, object] | None:
             leaf.made and computed.site.location.line == leaf.made.location.line
         ):
             return "non-leaf", computed.site.instruction
-    if leaf.unregistered_attribute and any(
-        other.model is leaf.model for other in trace.each(analysis.expected_to_train)
-    ):
-        if not leaf.is_input and not (leaf.grad_read and not leaf.is_parameter):
-            return "hidden", (leaf.unregistered_attribute, leaf.model)
-    if not leaf.is_parameter and (leaf.is_input or leaf.grad_read or leaf.backwards < 2):
+    if not leaf.is_parameter and not _is_weight(analysis, leaf):
         return None
-    # Data is given `requires_grad_()` for the sake of checkpoints; weights are made with it.
-    made_as = (
-        syntax.called_name(syntax.node_at(leaf.made.instruction)) if leaf.made else "requires_grad_"
-    )
-    is_data = not leaf.is_parameter and math.prod(leaf.shape) > 1
-    if is_data and made_as.startswith(("requires_grad", "Variable")):
-        return None
+    if leaf.unregistered_attribute and not leaf.is_input and _model_trains(analysis, leaf):
+        return "hidden", (leaf.unregistered_attribute, leaf.model)
     return "left out", leaf.model
 
 
-def _finding(
-    analysis: Analysis,
+def _model_trains(analysis: Analysis, leaf: Leaf) -> bool:
+    return any(
+        other.model is leaf.model for other in analysis.trace.each(analysis.expected_to_train)
+    )
+
+
+def _is_weight(analysis: Analysis, leaf: Leaf) -> bool:
+    """A plain tensor that requires a gradient may be data, a first state, or a constant zero."""
+    is_reused = leaf.backwards >= min(2, analysis.trace.backward_calls)
+    if leaf.is_input or leaf.grad_read or not is_reused:
+        return False
+    return not any(_is_data_in(backward, leaf) for backward in analysis.trace.backwards)
+
+
+def _is_data_in(backward: Backward, leaf: Leaf) -> bool:
+    """Does it go into a layer as its input, or into the loss as a target or as an offset?"""
+    if not backward.reached & leaf.bit:
+        return False
+    terms = [term for _, term in split_loss(backward, EVERYTHING)[1] if term.leaves & leaf.bit]
+    if terms and all(term.leaf is leaf for term in terms):
+        return True
+    for value in backward.values if math.prod(leaf.shape) > 1 else ():
+        alone = [source for source in value.inputs if source.leaves == leaf.bit]
+        if alone and value.leaves != leaf.bit and not leaf.unregistered_attribute:
+            is_target = value.op in _TAKE_TARGETS
+            if is_target or (has_weights(value) and alone[0] is value.inputs[0]):
+                return True
+    return False
+
+
+def _claim(
     leaves: list[Leaf],
     severity: Severity,
     where: Location,
     label: str,
     fix: str,
     related: list[Related] | None = None,
-    changes: list[Edit] | None = None,
-) -> Finding:
-    mask = bits(leaves)
-    message = f"{parameters_that(mask, 'get')} a gradient and no update"
-    names = analysis.names(mask) if severity == "note" else analysis.explain(mask)
-    return Finding(
-        "not-optimized",
-        severity,
-        message,
-        fix,
-        where,
-        names,
-        related or [],
-        label,
-        [],
-        changes or [],
-    )
+    edits: list[Edit] | None = None,
+) -> Claim:
+    claim = Claim(severity, where, "a gradient and no update", label, fix, verb="get")
+    claim.leaves, claim.related, claim.edits = bits(leaves), related or [], edits or []
+    return claim
 
 
 def _origin(analysis: Analysis, leaf: Leaf) -> Site:
     return leaf.made or leaf.first_use or analysis.trace.backwards[0].site
 
 
-def _rebound(analysis: Analysis, leaves: list[Leaf]) -> Finding:
+def _rebound(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     where = at(leaves[0].lost_update or _origin(analysis, leaves[0]))
     label = "makes a new tensor, and the model keeps the old one"
     fix = "update in place, under torch.no_grad(): p -= rate * p.grad"
-    return _finding(
-        analysis, leaves, "error", where, label, fix, also("it was made", leaves[0].made)
-    )
+    return _claim(leaves, "error", where, label, fix, also("it was made", leaves[0].made))
 
 
-def _successor(analysis: Analysis, leaves: list[Leaf]) -> Finding:
+def _successor(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     label = "these take the place of parameters that the optimizer still holds"
     fix = "copy the values into the old ones: load_state_dict(), or copy_() under torch.no_grad()"
-    return _finding(analysis, leaves, "error", at(_origin(analysis, leaves[0])), label, fix)
+    claim = _claim(leaves, "error", at(_origin(analysis, leaves[0])), label, fix)
+    claim.explains = bits(analysis.successors[leaf] for leaf in leaves)
+    claim.step = analysis.onset(claim.explains)
+    return claim
 
 
-def _rebuilt(analysis: Analysis, leaves: list[Leaf]) -> Finding:
+def _rebuilt(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     site = _origin(analysis, leaves[0])
     leaves = [leaf for leaf in leaves if leaf in analysis.shown] or leaves  # one of each generation
     severity: Severity = "note" if site.third_party and not site.within("/torch/nn/") else "error"
     fix = "build it once, in __init__; nn.LazyLinear and its kin infer their input size"
-    return _finding(
-        analysis, leaves, severity, at(site), "makes new random weights on every step", fix
-    )
+    return _claim(leaves, severity, at(site), "makes new random weights on every step", fix)
 
 
-def _non_leaf(analysis: Analysis, leaves: list[Leaf]) -> Finding:
+def _non_leaf(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     where = at(analysis.trace.long_lived[leaves[0].bit].site)
-    return _finding(analysis, leaves, "error", where, _NON_LEAF_LABEL, _NON_LEAF_FIX)
+    return _claim(leaves, "error", where, _NON_LEAF_LABEL, _NON_LEAF_FIX)
 
 
 _NON_LEAF_LABEL = "the result is computed from a leaf, so it is not one"
 _NON_LEAF_FIX = "cast and scale first, and make the leaf last: nn.Parameter(tensor.to(dtype))"
 
 
-def _non_leaves(analysis: Analysis) -> Iterator[Finding]:
+def _non_leaves(analysis: Analysis) -> Iterator[Claim]:
     """The script crashed because it took a computed tensor for a leaf."""
     crash = analysis.trace.crash
     if "non-leaf" not in crash and "NoneType" not in crash:
@@ -207,14 +223,11 @@ def _non_leaves(analysis: Analysis) -> Iterator[Finding]:
             if updates
             else _NON_LEAF_FIX
         )
-        names = analysis.explain(value.leaves)
         message = "a tensor that should train is not a leaf, so it has no .grad"
-        yield Finding(
-            "not-optimized", "error", message, fix, at(site), names, label=_NON_LEAF_LABEL
-        )
+        yield Claim("error", at(site), message, _NON_LEAF_LABEL, fix, leaves=value.leaves)
 
 
-def _hidden(analysis: Analysis, leaves: list[Leaf]) -> Finding:
+def _hidden(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     first = leaves[0]
     where = at(_origin(analysis, first))
     changes: list[Edit] = []
@@ -234,37 +247,42 @@ def _hidden(analysis: Analysis, leaves: list[Leaf]) -> Finding:
         label = f"`.parameters()` does not look inside {first.unregistered_attribute}"
         fix = "use nn.ModuleList or nn.ModuleDict (nn.ParameterList for bare parameters)"
     frozen = all(leaf.in_eval for leaf in leaves)
-    return _finding(analysis, leaves, "note" if frozen else "error", where, label, fix, [], changes)
+    return _claim(leaves, "note" if frozen else "error", where, label, fix, [], changes)
 
 
-def _left_out(analysis: Analysis, leaves: list[Leaf]) -> Finding:
+def _left_out(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     first, mask = leaves[0], bits(leaves)
     optimizer = _optimizer_for(analysis, mask)
     made = also("it was made", first.made)
     where = at(optimizer.made if optimizer and optimizer.made else _origin(analysis, first))
     if optimizer is not None and _is_stale(analysis, optimizer, leaves):
-        orphans = optimizer.trained & analysis.starved
-        analysis.explain(orphans, Related("it was replaced after the optimizer was made", where))
         label = "holds the parameters from before they were replaced"
         fix = "make the optimizer after the model has its final layers"
-        return _finding(analysis, leaves, "error", where, label, fix, made)
+        claim = _claim(leaves, "error", where, label, fix, made)
+        claim.explains = optimizer.trained & (analysis.starved | analysis.stopped)
+        claim.stop = Related("it was replaced after the optimizer was made", where)
+        return claim
     if optimizer is not None and all(leaf.unfrozen_at > optimizer.born for leaf in leaves):
         fix = "pass them to optimizer.add_param_group() when they are unfrozen"
-        return _finding(
-            analysis, leaves, "warning", where, "was made while they were frozen", fix, made
-        )
+        return _claim(leaves, "warning", where, "was made while they were frozen", fix, made)
     frozen = all(leaf.loaded or leaf.in_eval for leaf in leaves) or _is_backbone(analysis, leaves)
     fix = "give them to the optimizer; if they are meant to stay fixed, call requires_grad_(False)"
     label = "they are in no optimizer"
-    return _finding(analysis, leaves, "note" if frozen else "warning", where, label, fix, made)
+    return _claim(leaves, "note" if frozen else "warning", where, label, fix, made)
 
 
 def _optimizer_for(analysis: Analysis, leaves: int) -> Optimizer | None:
-    """The optimizer that steps on the same loss."""
+    """The optimizer that steps on the same loss, and holds the most similar parameters."""
     used = 0
     for backward in analysis.trace.backwards:
         used |= backward.used if backward.reached & leaves else 0
-    return max(analysis.stepped, key=lambda o: (bool(o.leaves & used), o.count), default=None)
+    model = next(analysis.trace.each(leaves)).model
+    kin = bits(leaf for leaf in analysis.trace.leaves if leaf.model is model)
+    return max(
+        analysis.stepped,
+        key=lambda each: (bool(each.leaves & used), bool(each.leaves & kin), each.count),
+        default=None,
+    )
 
 
 def _is_stale(analysis: Analysis, optimizer: Optimizer, leaves: list[Leaf]) -> bool:
@@ -284,9 +302,7 @@ def _is_stale(analysis: Analysis, optimizer: Optimizer, leaves: list[Leaf]) -> b
 def _is_backbone(analysis: Analysis, leaves: list[Leaf]) -> bool:
     """Is it the early part of a model whose head trains, or of unknown origin and upstream?"""
     mask = bits(leaves)
-    chosen = any(
-        other.model is leaves[0].model for other in analysis.trace.each(analysis.expected_to_train)
-    )
+    chosen = _model_trains(analysis, leaves[0])
     if not chosen and leaves[0].made is not None:
         return False
     users = [
@@ -299,7 +315,7 @@ def _is_backbone(analysis: Analysis, leaves: list[Leaf]) -> bool:
     return leaves[0].model is not None and (is_upstream or leaves[0].made is None and not chosen)
 
 
-_FINDINGS = {
+_CLAIMS = {
     "rebound": _rebound,
     "successor": _successor,
     "rebuilt": _rebuilt,

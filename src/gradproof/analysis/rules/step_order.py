@@ -37,158 +37,168 @@ SAM, adversarial attacks and closures. Under `watch()`, code that never steps is
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from gradproof.analysis.evidence.analysis import Analysis, also, at
-from gradproof.report import Finding, Related
+from gradproof.analysis import fixes
+from gradproof.analysis.claims import Claim
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.leaks import leak_in
+from gradproof.analysis.evidence.places import also, at
+from gradproof.report import Related
 from gradproof.source.sites import Site
-from gradproof.trace.records import Optimizer, Step, bits
+from gradproof.trace.training import Leaf, Optimizer, Step, bits, union
 
 _TWICE = 2  # once may be a warm-up or a skipped batch
+_FINDS_NOTHING = "the optimizer never finds a gradient"
 
 
-def find(analysis: Analysis) -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Claim]:
+    trace = analysis.trace
     for optimizer in analysis.stepped:
-        for step in optimizer.steps.values():
-            yield from _judge_step(analysis, optimizer, step)
-    for step in analysis.trace.by_hand.values():
-        if any(
-            leaf.updated
-            for leaf in analysis.trace.each(step.uncleared_leaves & ~analysis.explained)
-        ):
-            yield from _piled(analysis, step)
+        by_site: dict[Site, list[Step]] = {}
+        for step in optimizer.steps:
+            if step.trainable and not step.skipped:
+                by_site.setdefault(step.site, []).append(step)
+        if by_site and not any(step.present for step in optimizer.steps):
+            yield from _finds_nothing(analysis, optimizer, max(by_site.values(), key=_times))
+        else:
+            for steps in by_site.values():
+                yield from _judge_line(analysis, optimizer, steps)
+    for step in trace.by_hand.values():
+        if any(leaf.updated for leaf in trace.each(step.uncleared)):
+            yield from _piled([step])
     yield from _lost_in_accumulation(analysis)
-    if analysis.trace.whole_script and not analysis.trace.crash:
-        for optimizer in analysis.trace.optimizers:
+    if trace.whole_script and not trace.crash:
+        for optimizer in trace.optimizers:
             if not optimizer.steps:
                 yield from _never_steps(analysis, optimizer)
 
 
-def _finding(
-    analysis: Analysis,
-    site: Site,
-    leaves: int,
-    message: str,
-    label: str,
-    fix: str,
-    related: list[Related],
-) -> Finding:
-    names = analysis.explain(leaves & ~analysis.explained)
-    return Finding("step-order", "error", message, fix, at(site), names, related, label)
+def _times(steps: Iterable[Step]) -> int:
+    return sum(step.count for step in steps)
 
 
-def _judge_step(analysis: Analysis, optimizer: Optimizer, step: Step) -> Iterator[Finding]:
-    if not optimizer.trained & ~analysis.explained:
-        return
-    if all(each.empty == each.count for each in optimizer.steps.values()):
-        if step is max(optimizer.steps.values(), key=lambda each: each.count):
-            yield from _finds_nothing(analysis, optimizer, step)
-    elif step.empty == step.count >= _TWICE and _neglected(analysis):
-        yield _wrong_optimizer(analysis, optimizer, step, "finds no gradient")
+def _error(
+    site: Site, leaves: int, message: str, label: str, fix: str, related: list[Related]
+) -> Claim:
+    return Claim("error", at(site), message, label, fix, leaves=leaves, related=related)
+
+
+def _judge_line(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) -> Iterator[Claim]:
+    """`steps` are all that one line took with this optimizer."""
+    repeats = [step for step in steps if step.present and not step.fresh | step.uncleared]
+    if _times(steps) >= _TWICE and not any(s.present for s in steps) and _neglected(analysis):
+        yield _wrong_optimizer(analysis, optimizer, steps[0], "finds no gradient")
     elif optimizer.leaves & bits(analysis.successors.values()):
         return  # it has outlived its parameters, which not-optimized reports
-    elif step.repeated >= _TWICE and 2 * step.repeated >= step.count:
-        yield _wrong_optimizer(
-            analysis, optimizer, step, "applies the gradient that it applied before"
-        )
+    elif 2 * _times(repeats) >= max(_times(steps), 2 * _TWICE):
+        label = "applies the gradient that it applied before"
+        yield _wrong_optimizer(analysis, optimizer, repeats[0], label)
     else:
-        yield from _piled(analysis, step)
-        yield from _polluted(analysis, step)
+        yield from _piled([step for step in steps if step.uncleared])
+        yield from _leaks(analysis, optimizer, steps)
 
 
-def _piled(analysis: Analysis, step: Step) -> Iterator[Finding]:
-    if step.uncleared >= _TWICE and step.uncleared_at is not None:
-        yield _finding(
-            analysis,
-            step.uncleared_at,
-            step.uncleared_leaves,
+def _piled(steps: list[Step]) -> Iterator[Claim]:
+    if _times(steps) >= _TWICE and (backward := steps[0].uncleared_at) is not None:
+        claim = _error(
+            backward,
+            union(step.uncleared for step in steps),
             "gradients are not cleared between steps",
             "adds to gradients that have already been applied",
             "clear them before this line: zero_grad() on their optimizer, or p.grad = None",
-            also("they are applied again", step.site),
+            also("they are applied again", steps[0].site),
+        )
+        claim.step, claim.edits = steps[0].number, fixes.zero_grad_after(steps[0].site)
+        yield claim
+
+
+def _leaks(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) -> Iterator[Claim]:
+    """A step also applies what the loss of another optimizer left on its parameters."""
+    for mixture in dict.fromkeys(mixture for step in steps for mixture in step.mixtures):
+        mixed = [step for step in steps if mixture in step.mixtures]
+        leaves = union(step.mixtures[mixture] for step in mixed)
+        leak = leak_in(analysis.trace, mixture, optimizer, leaves)
+        if leak is None or _times(mixed) < _TWICE:
+            continue
+        blamed = mixture.second if mixture.first_was_applied else leak
+        if not mixture.first_was_applied and leak is mixture.first:
+            label = "is run for the input's gradient, and fills the parameters' too"
+            fix = "use torch.autograd.grad, or call zero_grad() after the last of these passes"
+            related = also("their own loss is", mixture.second.site)
+        elif leak is mixture.first:
+            label = "adds to gradients of another loss"
+            fix = "call zero_grad() just before this line, not only after the step"
+            related = also("they come from the backward", leak.site)
+        else:
+            label = "also reaches parameters whose step is still to come"
+            fix = "detach what this loss should not train, or pass backward(inputs=its parameters)"
+            related = also("their own loss is", mixture.first.site)
+        yield Claim(
+            "warning",
+            at(blamed.site),
+            "a step applies the gradients of a loss that is not its own",
+            label,
+            fix,
+            leaves=leaves,
+            related=related + also("the step is", mixed[0].site),
+            step=mixed[0].number,
         )
 
 
-def _polluted(analysis: Analysis, step: Step) -> Iterator[Finding]:
-    """A critic's step also applies what its actor's loss left on it."""
-    for backward, (count, leaves) in step.from_other_loss.items():
-        users = [v for v in backward.values if any(s.leaf and s.leaves & leaves for s in v.inputs)]
-        judges = all(value.leaves & backward.used & ~leaves for value in users)
-        if (
-            count >= _TWICE
-            and users
-            and judges
-            and step.uncleared_at
-            and leaves & ~analysis.explained
-        ):
-            yield Finding(
-                "step-order",
-                "warning",
-                "a step applies gradients that another optimizer's loss left behind",
-                "call zero_grad() just before this line, not only after the step",
-                at(step.uncleared_at),
-                analysis.names(leaves),
-                also("they come from the backward", backward.site),
-                "adds to gradients of another loss",
-            )
-
-
-def _lost_in_accumulation(analysis: Analysis) -> Iterator[Finding]:
+def _lost_in_accumulation(analysis: Analysis) -> Iterator[Claim]:
     """One line's gradients are applied on some rounds, and regularly thrown away on the rest."""
     for backward in analysis.trace.backwards:
         regular = backward.wasted > _TWICE and 2.5 * backward.wasted >= backward.count
-        leaves = backward.used & analysis.expected_to_train & ~analysis.explained
+        leaves = backward.used & analysis.expected_to_train
         if regular and leaves and backward.wasted_at is not None:
-            yield Finding(
-                "step-order",
+            yield Claim(
                 "warning",
-                f"{backward.wasted} of {backward.count} backward passes are cleared unused",
-                "when accumulating, call zero_grad() only after step()",
                 at(backward.wasted_at),
-                analysis.names(leaves),
-                also("they come from the backward", backward.site),
+                f"{backward.wasted} of {backward.count} backward passes are cleared unused",
                 "clears gradients that no step has applied",
+                "when accumulating, call zero_grad() only after step()",
+                leaves=leaves,
+                related=also("they come from the backward", backward.site),
+                step=backward.step,
             )
 
 
-def _finds_nothing(analysis: Analysis, optimizer: Optimizer, step: Step) -> Iterator[Finding]:
-    trace, leaves = analysis.trace, optimizer.trained
-    thrown_away = [leaf for leaf in trace.each(leaves) if leaf.discarded or leaf.reached]
-    if any(leaf.updated for leaf in thrown_away if not leaf.discarded):
+def _finds_nothing(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) -> Iterator[Claim]:
+    trace, site = analysis.trace, steps[0].site
+    leaves = optimizer.trained & analysis.expected_to_train
+    thrown_away = list(trace.each(leaves & analysis.has_gradient))
+    if not leaves or any(leaf.updated for leaf in thrown_away if not leaf.discarded):
         return
-    message = "the optimizer never finds a gradient"
     if not trace.backward_calls:
         if trace.last_forward and not trace.failed_backward:
             fix = "call loss.backward(), with its parentheses, before the step"
-            yield _finding(analysis, step.site, leaves, message, "no backward has run", fix, [])
+            yield _error(site, leaves, _FINDS_NOTHING, "no backward has run", fix, [])
     elif thrown_away:
-        cleared = next((leaf.cleared_at for leaf in thrown_away if leaf.cleared_at), None)
-        fix = "use the order zero_grad(), backward(), step()"
-        if cleared is None or step.early == step.count:
-            related = also("the gradient is cleared unused", cleared)
-            yield _finding(
-                analysis, step.site, leaves, message, "comes before backward", fix, related
-            )
-        else:
-            label, related = "clears the gradients before the step", also("the step is", step.site)
-            yield _finding(analysis, cleared, leaves, message, label, fix, related)
+        yield _cleared_too_soon(thrown_away, steps, leaves)
     elif all(leaf.differentiated for leaf in trace.each(leaves)):
         fix = "call backward(), or assign what autograd.grad returns to each .grad"
-        yield _finding(
-            analysis, step.site, leaves, message, "autograd.grad fills no .grad", fix, []
-        )
+        yield _error(site, leaves, _FINDS_NOTHING, "autograd.grad fills no .grad", fix, [])
     elif _neglected(analysis):
-        yield _wrong_optimizer(analysis, optimizer, step, "finds no gradient")
-    elif (loss := _forgotten_loss(analysis, leaves)) is not None:
+        yield _wrong_optimizer(analysis, optimizer, steps[0], "finds no gradient")
+    elif (last := analysis.last_result(leaves)) is not None and leaves & analysis.starved:
         fix = "call backward() on this optimizer's loss before the step"
-        label, related = "no backward reaches its parameters", also("their last result is", loss)
-        yield _finding(analysis, step.site, leaves, message, label, fix, related)
+        label = "no backward reaches its parameters"
+        yield _error(
+            site, leaves, _FINDS_NOTHING, label, fix, also("their last result is", last.site)
+        )
 
 
-def _forgotten_loss(analysis: Analysis, leaves: int) -> Site | None:
-    """Where the optimizer's parameters last computed something, if they ever did."""
-    results = [last for mask, last in analysis.trace.last_values.items() if mask & leaves]
-    return max(results, key=lambda last: last[0])[1] if results else None
+def _cleared_too_soon(thrown_away: list[Leaf], steps: list[Step], leaves: int) -> Claim:
+    cleared = next((leaf.cleared_at for leaf in thrown_away if leaf.cleared_at), None)
+    site, fix = steps[0].site, "use the order zero_grad(), backward(), step()"
+    if cleared is None or all(step.early for step in steps):
+        related = also("the gradient is cleared unused", cleared)
+        return _error(site, leaves, _FINDS_NOTHING, "comes before backward", fix, related)
+    label, related = "clears the gradients before the step", also("the step is", site)
+    claim = _error(cleared, leaves, _FINDS_NOTHING, label, fix, related)
+    claim.edits = fixes.move(cleared, after=site)
+    return claim
 
 
 def _neglected(analysis: Analysis) -> list[Optimizer]:
@@ -197,43 +207,36 @@ def _neglected(analysis: Analysis) -> list[Optimizer]:
     return [o for o in analysis.trace.optimizers if not o.steps and o.leaves & idle]
 
 
-def _wrong_optimizer(analysis: Analysis, optimizer: Optimizer, step: Step, label: str) -> Finding:
-    others = _neglected(analysis)
-    if not others:
-        fix = "run a new backward before this step, or remove it"
-        return _finding(
-            analysis, step.site, optimizer.trained, "a step has no new gradient", label, fix, []
+def _wrong_optimizer(analysis: Analysis, optimizer: Optimizer, step: Step, label: str) -> Claim:
+    if others := _neglected(analysis):
+        related = also("the optimizer that never steps was made", others[0].made)
+        fix = "step the optimizer that owns the parameters of the last backward"
+        claim = _error(
+            step.site, others[0].leaves, "the wrong optimizer steps", label, fix, related
         )
-    related = also("the optimizer that never steps was made", others[0].made)
-    fix = "step the optimizer that owns the parameters of the last backward"
-    return _finding(
-        analysis, step.site, others[0].leaves, "the wrong optimizer steps", label, fix, related
-    )
+    else:
+        fix = "run a new backward before this step, or remove it"
+        claim = _error(step.site, optimizer.trained, "a step has no new gradient", label, fix, [])
+    claim.step = step.number
+    return claim
 
 
-def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Finding]:
+def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     trace = analysis.trace
-    leaves = [leaf for leaf in trace.each(optimizer.leaves & ~analysis.explained) if leaf.reached]
-    if not leaves or any(
-        leaf.updated or leaf.bit & analysis.expected_to_train and analysis.stepped
-        for leaf in leaves
-    ):
+    leaves = [leaf for leaf in trace.each(optimizer.leaves) if leaf.reached]
+    trains_anyway = analysis.stepped and bits(leaves) & analysis.expected_to_train
+    passes = [backward for backward in trace.backwards if backward.reached & optimizer.leaves]
+    if not (leaves and passes) or trains_anyway or any(leaf.updated for leaf in leaves):
         return
-    if any(root.site.within("grad_scaler.py") for b in trace.backwards for root in b.roots):
-        if any(found.leaves & optimizer.leaves for found in trace.non_finite.values()):
-            return  # the scaler skipped its steps
     # If watching ended early it may be waiting for its turn, unless a loss of its own is wasted.
-    own_loss = [b for b in trace.backwards if b.reached & optimizer.leaves and not b.used]
+    own_loss = [backward for backward in passes if not backward.used]
     wasted = any(b.count >= _TWICE for b in own_loss) and any(f.discarded >= _TWICE for f in leaves)
-    if trace.backward_calls < _TWICE or (trace.cut_short and not wasted):
-        return
-    backward = (own_loss or [b for b in trace.backwards if b.reached & optimizer.leaves])[-1]
-    yield _finding(
-        analysis,
-        backward.site,
-        bits(leaves),
-        "an optimizer never steps",
-        "these gradients are never applied",
-        "call the optimizer's step(), with its parentheses, after this line",
-        also("the optimizer was made", optimizer.made),
-    )
+    if trace.backward_calls >= _TWICE and (wasted or not trace.cut_short):
+        yield _error(
+            (own_loss or passes)[-1].site,
+            bits(leaves),
+            "an optimizer never steps",
+            "these gradients are never applied",
+            "call the optimizer's step(), with its parentheses, after this line",
+            also("the optimizer was made", optimizer.made),
+        )

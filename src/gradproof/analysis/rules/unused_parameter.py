@@ -35,50 +35,46 @@ for _ in range(3):
 ```
 
 Deliberate: a parameter that is reached on some steps only, or is changed by hand, is not reported.
-An expert that no token has chosen yet, and a spare part of a library's model, such as BERT's
-pooler, are notes.
+These are notes: an expert that no token has chosen yet, a layer whose call is in a branch that has
+not run, a spare part of a library's model, such as BERT's pooler, a parameter that stops being
+reached in mid-run, and under pytest, the part of a model that a test leaves alone.
 """
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Iterator
 
-from gradproof.analysis.evidence.analysis import Analysis, also, at, parameters_that
-from gradproof.report import Finding, Related, Severity
-from gradproof.source import syntax
+from gradproof.analysis.claims import Claim
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.blocking_cuts import starving_cuts, teachers
+from gradproof.analysis.evidence.places import also, at, inside_library
+from gradproof.analysis.evidence.unrun_calls import has_unrun_call
+from gradproof.report import Related
+from gradproof.source.location import Location
 from gradproof.source.sites import Instruction, Site
-from gradproof.trace.records import Backward, Leaf, bits
+from gradproof.trace.training import Leaf, bits, union
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
-def find(analysis: Analysis) -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Claim]:
     trace = analysis.trace
     crashed_early = trace.crash and not analysis.stepped and not trace.ddp_error_site
     if crashed_early or not (trace.optimizers or trace.snippet or analysis.expected_to_train):
         return
     if not analysis.stepped and not (trace.snippet or trace.ddp_error_site or trace.whole_script):
         return
-    shared = {
-        leaf.made.stack[start:]
-        for leaf in trace.each(analysis.has_gradient)
-        if leaf.made
-        for start in range(9)
-    }
+    made = [leaf.made.stack for leaf in trace.each(analysis.has_gradient) if leaf.made]
+    shared = {stack[start:] for stack in made for start in range(len(stack))}
+    behind_cuts = union(leaves for _, leaves, _ in starving_cuts(analysis)) | teachers(analysis)
     groups: dict[object, list[Leaf]] = {}
-    for leaf in trace.each(analysis.starved & ~analysis.explained):
-        last = _last_result(analysis, leaf)
-        groups.setdefault(last.instruction if last else _definition(leaf, shared), []).append(leaf)
+    for leaf in trace.each((analysis.starved | analysis.stopped) & ~behind_cuts):
+        last = analysis.last_result(leaf.bit) if leaf.first_use else None
+        place = last.site.instruction if last else _definition(leaf, shared)
+        groups.setdefault((place, leaf.bit & analysis.stopped > 0), []).append(leaf)
     for leaves in groups.values():
-        yield _finding(analysis, leaves, _definition(leaves[0], shared))
-
-
-def _last_result(analysis: Analysis, leaf: Leaf) -> Site | None:
-    """Where the last value that depends on the leaf was computed."""
-    results = [last for mask, last in analysis.trace.last_values.items() if mask & leaf.bit]
-    return max(results, key=lambda last: last[0])[1] if results else None
+        yield _claim(analysis, leaves, _definition(leaves[0], shared))
 
 
 def _definition(leaf: Leaf, shared: set[tuple[Instruction, ...]]) -> Instruction | None:
@@ -90,20 +86,11 @@ def _definition(leaf: Leaf, shared: set[tuple[Instruction, ...]]) -> Instruction
     return own[-1] if own else stack[0]
 
 
-def _finding(analysis: Analysis, leaves: list[Leaf], defined: Instruction | None) -> Finding:
+def _claim(analysis: Analysis, leaves: list[Leaf], defined: Instruction | None) -> Claim:
     trace, mask = analysis.trace, bits(leaves)
-    dropped = _last_result(analysis, leaves[0])
-    called = {at(leaf.first_use).line for leaf in leaves if leaf.first_use}
-    related: list[Related] = []
-    if dropped is not None and (defined is None or at(dropped).line in called):
-        where, label = at(dropped), "this result never reaches a loss"
-        related = also("the layer was made", defined)
-    else:
-        fallback = next((s.site for o in leaves[0].optimizers for s in o.steps.values()), None)
-        where = at(defined or fallback or (trace.backwards or trace.failed_backward)[0].site)
-        label = "its output never reaches a loss" if dropped else "it is never called"
-        label = label if defined else "they take no part in this"
-        related = also("its output is dropped", dropped)
+    last = analysis.last_result(leaves[0].bit)
+    dropped = last.site if last else None
+    where, label, related = _place(analysis, leaves, defined, dropped)
     related += also(
         "DistributedDataParallel waits for their gradients in vain", trace.ddp_error_site
     )
@@ -114,71 +101,72 @@ def _finding(analysis: Analysis, leaves: list[Leaf], defined: Instruction | None
     if trace.compiled and leaves[0].first_use is None:
         label = "it is unused, or its gradient is cut inside compiled code"
         fix = "run with --eager, which looks inside torch.compile and names the line"
-    details = [] if (excuse := _excuse(analysis, leaves, dropped)) is None else [excuse]
-    severity: Severity = "note" if details and not trace.ddp_error_site else "error"
-    names = analysis.explain(mask, Related(f"it ends unused: {label}", at(dropped or where)))
-    message = f"{parameters_that(mask, 'never reach')} the loss"
-    return Finding(
-        "unused-parameter", severity, message, fix, where, names, related, label, details
+    excuse = _excuse(analysis, leaves, dropped)
+    return Claim(
+        "note" if excuse and not trace.ddp_error_site else "error",
+        where,
+        "the loss any more" if mask & analysis.stopped else "the loss",
+        label,
+        fix,
+        leaves=mask,
+        verb="never reach",
+        related=related,
+        details=[excuse] if excuse else [],
+        step=analysis.onset(mask),
+        stop=Related(f"it ends unused: {label}", at(dropped or where)),
+    )
+
+
+def _place(
+    analysis: Analysis, leaves: list[Leaf], defined: Instruction | None, dropped: Site | None
+) -> tuple[Location, str, list[Related]]:
+    called = {at(leaf.first_use).line for leaf in leaves if leaf.first_use}
+    if dropped is not None and (defined is None or at(dropped).line in called):
+        related = inside_library(dropped) if dropped.third_party else []
+        return (
+            at(dropped),
+            "this result never reaches a loss",
+            related + also("the layer was made", defined),
+        )
+    trace = analysis.trace
+    steps = (step.site for optimizer in leaves[0].optimizers for step in optimizer.steps)
+    where = at(defined or next(steps, None) or (trace.backwards or trace.failed_backward)[0].site)
+    label = "its output never reaches a loss" if dropped else "it is never called"
+    return (
+        where,
+        label if defined else "they take no part in this",
+        also("its output is dropped", dropped),
     )
 
 
 def _excuse(analysis: Analysis, leaves: list[Leaf], dropped: Site | None) -> str | None:
-    trace, first = analysis.trace, leaves[0]
-    fed = list(trace.each(analysis.has_gradient))
-    if any(leaf.model is first.model for leaf in fed) or first.model is None:
-        if all(leaf.from_library for leaf in leaves):
-            return "it is a spare part of a library's model"
-    if dropped is None and (
-        trace.has_data_dependent_branch or len({b.reached for b in trace.backwards}) > 1
-    ):
-        siblings = {_INDEX.sub("", leaf.name) for leaf in fed if leaf.model is first.model}
-        if all(_INDEX.sub("", leaf.name) in siblings for leaf in leaves):
-            return "others like it are chosen by the data, so its turn may come"
-    if dropped is None and trace.cut_short and _is_called_later(analysis, leaves):
-        return "a call of it has not run yet; watch more steps to be sure"
+    trace = analysis.trace
+    kin = [leaf for leaf in trace.each(analysis.has_gradient) if leaf.model is leaves[0].model]
+    if analysis.stopped & leaves[0].bit and dropped is None:
+        return "it used to get a gradient, so this may be a new phase of the training"
+    if trace.is_test and dropped is None:
+        return "a test need not train the whole model"
+    if (kin or leaves[0].model is None) and all(_is_spare(analysis, leaf) for leaf in leaves):
+        return "it is a spare part of a library's model"
+    if analysis.stopped & leaves[0].bit:
+        return "it used to get a gradient, so its term may have been switched off on purpose"
+    if dropped is None and _awaits_its_turn(analysis, leaves, kin):
+        return "others like it are chosen by the data, so its turn may come"
+    if dropped is None and not trace.compiled and has_unrun_call(analysis, leaves[0]):
+        return "a call of it has not run: an option may be off, or its turn may come"
     return None
 
 
-def _is_called_later(analysis: Analysis, leaves: list[Leaf]) -> bool:
-    """Does the source call the layer behind a comparison, by a key, or in a later phase?"""
-    leaf = leaves[0]
-    path = [*(leaf.model.name.split(".") if leaf.model else ()), *leaf.name.split(".")[:-1]]
-    ran = {
-        instruction
-        for b in analysis.trace.backwards
-        for instruction in (*b.site.stack, *_instructions(b))
-    }
-    nodes = [node for instruction in ran if (node := syntax.node_at(instruction)) is not None]
-    last_line: dict[syntax.Scope, int] = {}
-    for node in nodes:
-        scope = syntax.scope_of(node)
-        last_line[scope] = max(last_line.get(scope, 0), node.lineno)
-    own_names = set(path) - {syntax.called_name(node) for node in nodes}
-    own_names -= {
-        other.model.name for other in analysis.trace.each(analysis.has_gradient) if other.model
-    }
-    for scope, line in last_line.items():
-        for call in syntax.nodes_in(scope):
-            if not isinstance(call, ast.Call):
-                continue
-            if isinstance(call.func, ast.Subscript) and syntax.called_name(call.func.value) in path:
-                key = path[path.index(syntax.called_name(call.func.value)) + 1 :][:1]
-                if key and not key[0].isdigit() and not isinstance(call.func.slice, ast.Constant):
-                    return True
-            if syntax.called_name(call) in own_names:
-                tests = (
-                    o.test for o in syntax.ancestors(call) if isinstance(o, ast.If | ast.IfExp)
-                )
-                if call.lineno > line or any(_compares_numbers(test) for test in tests):
-                    return True
-    return False
+def _is_spare(analysis: Analysis, leaf: Leaf) -> bool:
+    """It is not, if a later line added it to a frozen model: then the user asked for it."""
+    frozen = [f for f in analysis.trace.leaves if f.model is leaf.model and not f.trainable]
+    lines = {other.made.instruction for other in frozen if other.made}
+    is_added = leaf.made is not None and bool(lines) and leaf.made.instruction not in lines
+    return leaf.from_library and not is_added
 
 
-def _instructions(backward: Backward) -> set[Instruction]:
-    return {value.site.instruction for value in backward.values if value.leaf is None}
-
-
-def _compares_numbers(test: ast.expr) -> bool:
-    comparisons = (node for node in ast.walk(test) if isinstance(node, ast.Compare))
-    return any(not isinstance(node.ops[0], ast.Is | ast.IsNot) for node in comparisons)
+def _awaits_its_turn(analysis: Analysis, leaves: list[Leaf], kin: list[Leaf]) -> bool:
+    trace = analysis.trace
+    varies = trace.has_data_dependent_branch or len({b.reached for b in trace.backwards}) > 1
+    siblings = {_INDEX.sub("", leaf.name) for leaf in kin}
+    return varies and all(_INDEX.sub("", leaf.name) in siblings for leaf in leaves)

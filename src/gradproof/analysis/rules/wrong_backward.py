@@ -7,6 +7,8 @@ run there, such as a CUDA kernel, is checked once `gradproof run` has stopped th
 is listed as not seen: a Function that is random, writes files, talks to other processes or is given
 modules. A difference under 2%, or a factor within 1%, passes; `gradproof.verify` is stricter.
 
+The rule also reports a checkpoint whose recomputation differs from its forward by more than 2%.
+
 Bad:
 
 ```python
@@ -59,18 +61,22 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradproof.analysis.evidence.analysis import Analysis, also, at
-from gradproof.report import Finding
+from gradproof.analysis.claims import Claim
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.places import also, at, inside_library
 from gradproof.source import files, syntax
 from gradproof.source.location import Location
 from gradproof.source.sites import Instruction, Site
-from gradproof.trace.records import Derivative, Mismatch
+from gradproof.trace.records import (
+    Derivative,
+    Mismatch,
+)
 
 _TOLERANCE = 0.02  # iterative solvers and approximations are seldom better than this
 _FACTOR_TOLERANCE = 0.01
 
 
-def find(analysis: Analysis) -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Claim]:
     by_function: dict[tuple[str, Site], list[Derivative]] = {}
     for found in analysis.trace.derivatives:
         if found.mismatch.gap > (_FACTOR_TOLERANCE if found.mismatch.factor else _TOLERANCE):
@@ -78,10 +84,25 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     for arguments in by_function.values():
         # If the gradient of one argument is a surrogate, the others follow from that surrogate.
         found = min(arguments, key=lambda d: (not d.mismatch.is_flat, d.mismatch.is_absent))
-        yield _finding(found, _excuse(found))
+        yield _claim(found, _excuse(found))
+    for recomputed in analysis.trace.recomputations.values():
+        if recomputed.difference > _TOLERANCE:
+            yield Claim(
+                "error",
+                at(recomputed.site),
+                "a checkpoint computes something else in backward than it did in forward",
+                "its gradient is that of the second computation",
+                "leave preserve_rng_state on, draw only from PyTorch's global generator, and "
+                "change nothing that the function reads until backward has run",
+                related=inside_library(recomputed.site)
+                + also("the first saved value that differs is used", recomputed.first),
+                details=[f"the two differ by {recomputed.difference:.0%}"],
+                step=recomputed.step,
+                stands_alone=True,
+            )
 
 
-def _finding(found: Derivative, excuse: str) -> Finding:
+def _claim(found: Derivative, excuse: str) -> Claim:
     mismatch, backward = found.mismatch, _last_return(found.backward)
     details = [
         f"along one direction of {found.argument}, the forward's slope is "
@@ -94,15 +115,15 @@ def _finding(found: Derivative, excuse: str) -> Finding:
     if _is_installed(found):
         fix = "update the library or use a plain PyTorch version; check it with gradproof.verify"
         location, related = at(found.site), also("the library's backward", backward)
-    return Finding(
-        "wrong-backward",
+    return Claim(
         "note" if excuse else "error",
-        f"the backward of {found.function} is not the derivative of its forward",
-        f"nothing, if that is meant; otherwise {fix}" if excuse else fix,
         location,
+        f"the backward of {found.function} is not the derivative of its forward",
+        f"the gradient for {found.argument} is off",
+        f"nothing, if that is meant; otherwise {fix}" if excuse else fix,
         related=related,
-        label=f"the gradient for {found.argument} is off",
         details=details,
+        stands_alone=True,
     )
 
 

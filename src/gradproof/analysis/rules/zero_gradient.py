@@ -5,7 +5,9 @@ element, a clamp whose input is always outside its range, a ReLU that is never o
 two zeros. `.grad` is then a tensor of zeros, not None, and nothing complains.
 
 It is an error when a parameter that is meant to train gets only zeros in the whole run, and a
-warning when a loss term dies in a step function beside one that lives.
+warning when a loss term dies in a step function beside one that lives, or cancels itself: a value
+that is compared with its own copy, or the mean of a softmax. When nothing at all gets a gradient
+other than zero, no excuse counts.
 
 Bad:
 
@@ -48,61 +50,161 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis.evidence.analysis import Analysis, at, inside_library, parameters_that
+from gradproof.analysis.claims import EVERYTHING, Claim
+from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
 from gradproof.analysis.evidence.cut_uses import consumers_of, split_loss
-from gradproof.report import Finding, Related, Severity
+from gradproof.analysis.evidence.places import at, inside_library
+from gradproof.report import Related, Severity
 from gradproof.trace import optable
-from gradproof.trace.records import Backward, Value, bits, leaves_of
+from gradproof.trace.records import (
+    Backward,
+    Value,
+    leaves_of,
+)
+from gradproof.trace.training import Leaf, bits
 
 _STRUCTURAL = optable.PIECEWISE_CONSTANT | optable.DRAWS | {"normal"}
 _HINGES = ("relu", "clamp", "clamp_min", "clamp_max", "maximum", "max", "minimum", "min")
 _MARGIN_LOSSES = ("triplet_margin_loss", "margin_ranking_loss", "hinge_embedding_loss")
 
 
-def find(analysis: Analysis) -> Iterator[Finding]:
+_EQUAL = (
+    "both sides are always equal, and both send a gradient",
+    "detach the side that is the target, or compare with something else",
+)
+_ADDS_UP = (
+    "probabilities add up to 1, so this is a constant",
+    "weight them before they are added up",
+)
+_DEAD_FOR = 16  # steps, after which a gradient that used to flow has died
+
+
+def find(analysis: Analysis) -> Iterator[Claim]:
+    yield from _cancelling_terms(analysis)
+    yield from _dead_ends(analysis)
+
+
+def _dead_ends(analysis: Analysis) -> Iterator[Claim]:
     trace = analysis.trace
     meant = (analysis.expected_to_train or analysis.has_gradient) & analysis.has_gradient
-    zeros = bits(leaf for leaf in trace.each(meant) if not leaf.nonzero)
-    if not zeros and all(trace.edges.values()) and not trace.has_flat:
-        return
     alive, killers = 0, []
     for backward in trace.backwards:
         reached, dead_ends = _spread(analysis, backward, backward.roots)
         alive |= reached
         killers += [(backward, killer) for killer in dead_ends]
-    flat = leaves_of(killer for _, killer in killers if killer.constant_by_shape)
-    zeros = (
-        zeros | (flat & meant & ~alive)
-    ) & ~analysis.explained  # a flat op leaves rounding noise
-
+    zeros = analysis.never_nonzero | _died(analysis, meant)
+    # An operation that is constant by its shape leaves rounding noise, not zeros.
+    zeros |= leaves_of(killer for _, killer in killers if killer.constant_by_shape) & meant & ~alive
     killers.sort(key=lambda pair: _is_excused(analysis, *pair))
-    errors = False
     for backward, killer in killers:
-        leaves = zeros & leaves_of(_dead_inputs(analysis, killer)) & ~alive
-        if leaves:
+        if leaves := zeros & leaves_of(_dead_inputs(analysis, killer)) & ~alive:
             leaves |= zeros & leaves_of(source for source in killer.inputs if source.leaf)
             zeros &= ~leaves
-            excused = _is_excused(analysis, backward, killer)
-            errors |= not excused
-            message = f"{parameters_that(leaves, 'get')} a gradient of zero on every step"
-            yield _finding(analysis, killer, leaves, "note" if excused else "error", message)
-        elif (killer.op in _STRUCTURAL or killer.constant_by_shape) and _kills_a_term(
-            analysis, backward, killer
-        ):
-            leaves = killer.leaves & meant & ~analysis.explained
-            if leaves and not killer.site.third_party:
-                yield _finding(analysis, killer, leaves, "warning", "a loss term sends no gradient")
-    for leaf in () if errors else trace.each(zeros):
-        if leaf.first_use is not None:
-            yield Finding(
-                "zero-gradient",
-                "note",
-                f"{parameters_that(leaf.bit, 'get')} a gradient of zero on every step",
-                "nothing, if it cancels, as a bias before a normalisation does",
-                at(leaf.first_use),
-                analysis.names(leaf.bit),
-                label="it is used here, and the loss does not depend on it",
-            )
+            yield _starves(analysis, backward, killer, leaves)
+        elif _is_structural(killer) and killer.leaves & meant:
+            if _kills_a_term(analysis, backward, killer):
+                message = "a loss term sends no gradient"
+                yield _claim(killer, killer.leaves & meant, "warning", message, backward.step)
+    yield from _without_a_killer(analysis, zeros)
+
+
+def _died(analysis: Analysis, meant: int) -> int:
+    return bits(
+        leaf
+        for leaf in analysis.trace.each(meant)
+        if leaf.nonzero_gradients.has_ended(leaf.gradients.last, _DEAD_FOR)
+    )
+
+
+def _nothing_trains(analysis: Analysis) -> bool:
+    is_whole = (
+        analysis.expected_to_train
+        and not analysis.has_gradient & analysis.expected_to_train & ~analysis.never_nonzero
+    )
+    return bool(is_whole and analysis.trace.steps >= PATIENCE and analysis.stepped)
+
+
+def _is_structural(killer: Value) -> bool:
+    return killer.op in _STRUCTURAL or killer.constant_by_shape
+
+
+def _starves(analysis: Analysis, backward: Backward, killer: Value, leaves: int) -> Claim:
+    severity: Severity = "note" if _is_excused(analysis, backward, killer) else "error"
+    message, step = "a gradient of zero on every step", 0
+    if not leaves & analysis.never_nonzero and not killer.constant_by_shape:
+        step = max(leaf.nonzero_gradients.last for leaf in analysis.trace.each(leaves)) + 1
+        has_converged = any(term is killer for _, term in split_loss(backward, EVERYTHING)[1])
+        message = "a gradient of zero on every step now"
+        severity = "note" if severity == "note" or has_converged else "warning"
+    elif severity == "note" and _nothing_trains(analysis):
+        severity = "error" if analysis.is_settled else "warning"
+    claim = _claim(killer, leaves, severity, message, step)
+    claim.verb, claim.explains = "get", leaves
+    if severity == "error":
+        claim.stop = Related(f"the gradient dies: {claim.label}", claim.location)
+    return claim
+
+
+def _without_a_killer(analysis: Analysis, zeros: int) -> Iterator[Claim]:
+    """The gradient gets to the last operation, or what became of it could not be seen."""
+    trace, message = analysis.trace, "a gradient of zero on every step"
+    if zeros and _nothing_trains(analysis) and trace.backwards:
+        where, label = at(trace.backwards[-1].site), "no parameter gets anything from this"
+        fix = "look for a factor of 0 in the loss, and for terms that cancel"
+        yield Claim("error", where, message, label, fix, leaves=zeros, verb="get")
+    for leaf in trace.each(zeros & analysis.never_nonzero):
+        if leaf.first_use is None:
+            continue
+        severity: Severity = "note"
+        label = "it is used here, and the loss does not depend on it"
+        fix = "nothing, if it cancels, as a bias before a normalisation does"
+        if _is_unread_direction(analysis, leaf):
+            severity, label = "warning", "its reverse direction is read after its first token"
+            fix = "take the final hidden states, or output[:, 0] for the reverse half"
+        yield Claim(severity, at(leaf.first_use), message, label, fix, leaves=leaf.bit, verb="get")
+
+
+def _is_unread_direction(analysis: Analysis, leaf: Leaf) -> bool:
+    """The recurrent weights of a bidirectional layer, as PyTorch names them."""
+    forward = leaf.name.removesuffix("_reverse")
+    return forward != leaf.name and any(
+        other.name == forward and other.model is leaf.model and other.nonzero_at
+        for other in analysis.trace.leaves
+    )
+
+
+def _cancelling_terms(analysis: Analysis) -> Iterator[Claim]:
+    always_zero = {
+        site
+        for site, found in analysis.trace.differences.items()
+        if not found.was_nonzero and len(found.zero_steps) >= PATIENCE
+    }
+    for backward in analysis.trace.backwards:
+        found = [(v, _EQUAL) for v in backward.values if v.site in always_zero and v.inputs[1:]]
+        found += [(total, _ADDS_UP) for total in _totals_of_softmaxes(backward)]
+        for value, (label, fix) in found:
+            if leaves := value.leaves & analysis.trained_by(backward):
+                starved = leaves & analysis.never_nonzero
+                yield Claim(
+                    "error" if starved else "note" if value.site.third_party else "warning",
+                    at(value.site),
+                    "the gradient of a loss term cancels",
+                    label,
+                    fix,
+                    leaves=leaves,
+                    related=inside_library(value.site),
+                    step=backward.step,
+                )
+
+
+def _totals_of_softmaxes(backward: Backward) -> Iterator[Value]:
+    """The terms of the loss that sums and means alone have made of a softmax."""
+    for total in split_loss(backward, EVERYTHING)[0]:
+        value = total
+        while value.op in optable.REDUCTIONS and value.in_graph:
+            value = value.inputs[0]
+        if total.scalar and value.op == "softmax" and not value.scalar:
+            yield total
 
 
 def _dead_inputs(analysis: Analysis, value: Value) -> list[Value]:
@@ -127,24 +229,19 @@ def _spread(analysis: Analysis, backward: Backward, starts: list[Value]) -> tupl
 
 def _is_excused(analysis: Analysis, backward: Backward, killer: Value) -> bool:
     """Is this a zero that training, or the next batch, is likely to end?"""
-    if killer.op in _STRUCTURAL or killer.constant_by_shape:
-        return killer.site.third_party
-    live = [source for source in killer.inputs if source.in_graph]
+    if _is_structural(killer):
+        return False
+    live, dead = [s for s in killer.inputs if s.in_graph], _dead_inputs(analysis, killer)
     if killer.op in optable.PRODUCTS | optable.LAYERS:
-        dead = _dead_inputs(analysis, killer)
-        learning = any(s.leaf.nonzero if s.leaf else s not in dead for s in live)
-        return (
-            learning
-            or len(live) < 2
-            or analysis.trace.backward_calls < 2
-            and not analysis.trace.snippet
-        )
-    if killer.op in optable.SELECTIONS or killer.op in (optable.FUNCTION, optable.UNSEEN):
+        learning = any(s.leaf.nonzero_at if s.leaf else s not in dead for s in live)
+        is_too_soon = analysis.trace.backward_calls < 2 and not analysis.trace.snippet
+        return learning or len(live) < 2 or is_too_soon
+    if killer.op in optable.SELECTIONS | {optable.FUNCTION, optable.UNSEEN}:
         return True
-    if len(_dead_inputs(analysis, killer)) < len(live) or killer.site.third_party:
+    if len(dead) < len(live) or killer.site.third_party:
         return True
     # A hinge at the end of a term is a constraint that holds, unless it is the whole loss.
-    _, terms = split_loss(backward, -1)
+    _, terms = split_loss(backward, EVERYTHING)
     is_term = any(term is killer for _, term in terms) and len(terms) > 1
     return is_term and killer.op in _HINGES + _MARGIN_LOSSES
 
@@ -159,7 +256,7 @@ def _kills_a_term(analysis: Analysis, backward: Backward, killer: Value) -> bool
             return False
     if killer.op in optable.DRAWS and any(c.site.library for c in consumers.get(killer, ())):
         return False
-    _, terms = split_loss(backward, -1, analysis.trace.snippet)
+    _, terms = split_loss(backward, EVERYTHING, analysis.trace.snippet)
     if any(
         value.serial in cut.near
         for root in backward.roots
@@ -174,17 +271,12 @@ def _kills_a_term(analysis: Analysis, backward: Backward, killer: Value) -> bool
     return False
 
 
-def _finding(
-    analysis: Analysis, killer: Value, leaves: int, severity: Severity, message: str
-) -> Finding:
+def _claim(killer: Value, leaves: int, severity: Severity, message: str, step: int) -> Claim:
     label, fix = _describe(killer)
-    where = at(killer.site)
-    if severity == "error":
-        names = analysis.explain(leaves, Related(f"the gradient dies: {label}", where))
-    else:
-        names = analysis.names(leaves)
-    rule = "discrete-op" if killer.op in optable.DRAWS else "zero-gradient"
-    return Finding(rule, severity, message, fix, where, names, inside_library(killer.site), label)
+    claim = Claim(severity, at(killer.site), message, label, fix, leaves=leaves, step=step)
+    claim.related = inside_library(killer.site)
+    claim.rule = "discrete-op" if killer.op in optable.DRAWS else ""
+    return claim
 
 
 def _describe(killer: Value) -> tuple[str, str]:
@@ -197,6 +289,8 @@ def _describe(killer: Value) -> tuple[str, str]:
         return f"{op} has a derivative of zero", (
             "use gradproof.ops.straight_through(hard, soft), or a smooth function while training"
         )
+    if op in optable.SCALINGS and sum(source.in_graph for source in killer.inputs) == 1:
+        return "the other factor is zero on every step", "look at where that factor comes from"
     if op in optable.PRODUCTS | optable.LAYERS:
         return (
             "each factor's gradient is multiplied by a zero",
@@ -210,4 +304,7 @@ def _describe(killer: Value) -> tuple[str, str]:
         return "its input is negative on every step", (
             "remove the ReLU from an output; elsewhere use leaky_relu, or raise the bias"
         )
-    return f"{op} passes back only zeros", "move its input into the range where the result changes"
+    return (
+        f"{killer.name} passes back only zeros",
+        "move its input into the range where the result changes",
+    )

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 
+from gradproof._torch import private
 from gradproof.trace import optable
 from gradproof.trace.records import Broadcast, Value
 
-_JUST_BEFORE = 3  # lines
+_MOST_CARRIED = 4
+_MOST_FOLLOWED = 6  # operations
+_FOLLOWED = optable.KEEPS_SQUARE | optable.CASTS
 
 
 def follow(
@@ -19,68 +22,71 @@ def follow(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> None:
-    """Set `value.shaped` and `value.broadcast`."""
+    """Set `value.axis_was_added` and `value.broadcasts`."""
     op = value.op
-    if op in optable.ADDS_AXIS or kwargs.get("keepdim"):
+    if op in optable.ADDS_AXIS or (kwargs and kwargs.get("keepdim")):
         if op != "getitem" or (type(args[1]) is tuple and any(i is None for i in args[1])):
-            value.shaped = value.site
+            value.axis_was_added = True
         return
-    if op not in optable.KEEPS_SQUARE and op not in optable.CASTS:
+    if op not in _FOLLOWED:
         return
     for source in inputs:
-        value.shaped = value.shaped or source.shaped
-        value.broadcast = value.broadcast or source.broadcast
-    if len(tensors) < 2 or tensors[0].is_nested or tensors[1].is_nested:
-        return
-    if value.broadcast is not None:
-        # Meeting a true matrix of that size shows that the square was meant.
-        square = value.broadcast.result
-        pairs = zip(tensors, inputs, strict=False)
-        if any(source.broadcast is None and tensor.shape == square for tensor, source in pairs):
-            value.broadcast = None
-    elif op in optable.BROADCASTERS and tensors[0].dim() != tensors[1].dim():
-        value.broadcast = _accident(value, tensors[0].shape, tensors[1].shape, inputs[:2])
+        if source.axis_was_added:
+            value.axis_was_added = True
+        if source.broadcasts:
+            _carry(value, source, tensors, inputs)
+    if len(tensors) > 1 and op in optable.BROADCASTERS:
+        left, right = tensors[0], tensors[1]
+        if left.dim() != right.dim() and not (left.is_nested or right.is_nested):
+            value.broadcasts += _square(value, left, right, inputs[:2])
 
 
-def _accident(
-    value: Value, left: torch.Size, right: torch.Size, operands: list[Value]
-) -> Broadcast | None:
+def _carry(value: Value, source: Value, tensors: list[torch.Tensor], inputs: list[Value]) -> None:
+    pairs = zip(tensors, inputs, strict=False)
+    matrices = [t.shape for t, other in pairs if not other.broadcasts and not t.is_nested]
+    carried = {each.site: each for each in value.broadcasts}
+    for each in source.broadcasts:
+        if each.result not in matrices:  # meeting a true matrix of that size is no accident
+            is_open = len(each.then) < _MOST_FOLLOWED and not source.scalar
+            then = (*each.then, _step(value.op, inputs))
+            carried.setdefault(each.site, each._replace(then=then) if is_open else each)
+    value.broadcasts = tuple(carried.values())[:_MOST_CARRIED]
+
+
+def _step(op: str, inputs: list[Value]) -> str:
+    """A product with a number is linear; one with the square itself, or with a vector, is not."""
+    if op not in optable.SCALINGS or len(inputs) < 2 or any(each.scalar for each in inputs):
+        return op
+    return "square" if inputs[0] is inputs[1] else "product"
+
+
+def _square(
+    value: Value, one: torch.Tensor, other: torch.Tensor, operands: list[Value]
+) -> tuple[Broadcast, ...]:
+    left, right = one.shape, other.shape
     sizes = [size for size in left if size != 1]
     if not sizes or sizes != [size for size in right if size != 1]:
-        return None
+        return ()
     rank = max(len(left), len(right))
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in (left, right)]
-    if padded[0] == padded[1] or any(
-        a != b and 1 not in (a, b) for a, b in zip(*padded, strict=True)
-    ):
-        return None
-    if value.op not in optable.LOSSES:
-        column = operands[len(right) > len(left)]
-        if _shaped_just_before(column, value) or _same_tensor(*operands):
-            return None
-    result = tuple(map(max, *padded))
-    return Broadcast(value.site, value.op, tuple(left), tuple(right), result)
-
-
-def _shaped_just_before(column: Value, use: Value) -> bool:
-    """Was the extra axis added on purpose, for this operation?"""
-    if column.shaped is None:
-        return False
-    made, used = column.shaped.instruction, use.site.instruction
-    if use.site.library:
-        return bool(column.shaped.library) and made is used
-    distance = used.location.line - made.location.end_line
-    return (made.file, made.first_line) == (
-        used.file,
-        used.first_line,
-    ) and -_JUST_BEFORE <= distance <= _JUST_BEFORE
-
-
-def _same_tensor(left: Value, right: Value) -> bool:
-    """`s - s.squeeze()` compares every element with every other."""
-    return any(
-        a.op in optable.RESHAPES and b in a.inputs for a, b in ((left, right), (right, left))
+    clashes = any(a != b and 1 not in (a, b) for a, b in zip(*padded, strict=True))
+    if padded[0] == padded[1] or clashes:
+        return ()
+    first, second = operands
+    is_alias = (
+        len({(private.storage_id(each), each.storage_offset()) for each in (one, other)}) == 1
     )
+    found = Broadcast(
+        value.site,
+        value.op,
+        tuple(left),
+        tuple(right),
+        tuple(map(max, *padded)),
+        axis_was_added=operands[len(right) > len(left)].axis_was_added,
+        same_source=is_alias or first in second.inputs or second in first.inputs,
+        has_constant=not (first.in_graph and second.in_graph),
+    )
+    return (found,)
 
 
 def normalises_one_element(

@@ -10,7 +10,7 @@ from gradproof._torch.operations import Op, tensors_in
 from gradproof.capture.forward.cuts import carried_by
 from gradproof.capture.forward.recorder import Call, Recorder
 from gradproof.trace import optable
-from gradproof.trace.records import CutKind, leaves_of, merge_cuts
+from gradproof.trace.records import Cut, CutKind, Value, leaves_of, merge_cuts
 
 APPLY = Op(optable.FUNCTION)
 _IDENTITY = Op("clone")
@@ -32,16 +32,21 @@ def applied(recorder: Recorder, call: Call, function: type, result: Any) -> None
     live = [output for output in outputs if output.requires_grad]
     if live:
         value = recorder.produce(call, live, call.inputs)
+        value.function = function.__name__
+        if not value.scalar and any(source.scalar and source.in_graph for source in call.inputs):
+            recorder.losses.scalar(value, call.frame)  # a loss that rides on another tensor
         if runs_callable:  # a checkpoint, which reaches its parameters in its own backward
             value.leaves |= leaves_of(cut for cut in fresh if cut.kind is CutKind.NO_GRAD)
             note = "gradients inside reentrant checkpoints: only their parameters were checked"
             recorder.trace.unobserved[note] = None
+            _follow_leaks(recorder, call, value, fresh)
+            recorder.checkpoints.left(live[0], value)
         closed_over = ~leaves_of(call.inputs)
         unexplained = tuple(
             cut._replace(doubtful=True, leaves=cut.leaves if runs_callable else leaves)
             for cut in fresh
             if (leaves := cut.leaves & closed_over) or runs_callable
-            if not (runs_callable and cut.kind is CutKind.NO_GRAD)
+            if not (runs_callable and cut.kind in (CutKind.NO_GRAD, CutKind.LEAKED))
         )
         if unexplained:
             value.cuts = merge_cuts(value.cuts, unexplained)
@@ -55,3 +60,22 @@ def applied(recorder: Recorder, call: Call, function: type, result: Any) -> None
         )
         for value in inside:
             value.cuts = merge_cuts(moved[:1], moved)
+
+
+def _follow_leaks(recorder: Recorder, call: Call, value: Value, inner: tuple[Cut, ...]) -> None:
+    """What a reentrant checkpoint leaves behind, other than its outputs, never gets a history."""
+    if taken := tuple(cut for cut in inner if cut.kind is CutKind.LEAKED):
+        operand = Value(value.serial, optable.DATA, taken[0].site, scalar=False)
+        operand.cuts = taken
+        value.inputs += (operand,)
+        value.cuts = merge_cuts(value.cuts, taken)
+    for entry in reversed(list(recorder.registry.entries.values())):
+        left = entry.value
+        if left.serial > call.began and not (left.in_graph or left.scalar):
+            moved = tuple(
+                cut._replace(site=left.site, kind=CutKind.LEAKED)
+                if cut.kind is CutKind.NO_GRAD and cut.born > call.began
+                else cut
+                for cut in left.cuts
+            )
+            left.cuts = moved

@@ -20,18 +20,19 @@ _PRECURSORS = (CutKind.DETACH, CutKind.DATA)  # steps that PyTorch demands befor
 
 
 class Cuts:
+    """Makes new cuts, and moves the blame for old ones."""
+
     def __init__(self, trace: Trace, sites: Sites) -> None:
         self._trace = trace
         self._sites = sites
         self.function_depth = 0  # inside `autograd.Function.forward`, where nothing is live
         self.region: Cut | None = None  # the first cut since gradients were last on
 
-    def switched(self, enabled: bool, frame: FrameType) -> None:
-        """Gradients were turned on or off, by `frame` inside PyTorch."""
-        caller = self._sites.caller(frame).f_back
+    def switched(self, enabled: bool, caller: FrameType) -> None:
+        """Gradients were turned on or off."""
         if enabled:
             self.region = None
-        elif caller is not None and self._sites.is_user(caller):
+        elif self._sites.is_user(caller):
             self._trace.switched_off = self._sites.at(caller)
 
     def after(

@@ -1,4 +1,4 @@
-"""A short cut for the usual operation: live tensors in, one live tensor out, nothing to remark.
+"""A short cut for the usual operation: known tensors in, one tensor with a history out.
 
 It records exactly what `Recorder.record` would, in one function, because on small models most of
 the cost of watching is the number of Python calls per operation. A test compares the two.
@@ -13,13 +13,14 @@ import torch
 
 from gradproof._torch import private
 from gradproof._torch.graph import STRETCH
-from gradproof._torch.operations import SCALARS, Op
+from gradproof._torch.operations import SCALARS, Op, refine
 from gradproof.capture.forward import broadcasts
 from gradproof.capture.forward.recorder import Recorder
 from gradproof.trace import optable
-from gradproof.trace.records import Value
+from gradproof.trace.records import Cut, Value, merge_cuts
 
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
+_is_grad_enabled = torch.is_grad_enabled
 
 
 def record(
@@ -31,50 +32,58 @@ def record(
     result: Any,
 ) -> bool:
     """False, with nothing recorded, if the operation is not a usual one."""
-    is_new = id(result) not in recorder.registry.entries
-    if not (op.is_usual and is_new and result.requires_grad and torch.is_grad_enabled()):
+    registry, writes = recorder.registry, recorder.writes
+    entries = registry.entries
+    if not (op.is_usual and result.requires_grad and _is_grad_enabled()) or id(result) in entries:
         return False
 
-    entries, writes = recorder.registry.entries, recorder.writes
     tensors, inputs, leaves, depth = [], [], 0, 0
+    cuts: tuple[Cut, ...] = ()
     for argument in (*args, *kwargs.values()) if kwargs else args:
         kind = type(argument)
-        if kind in _TENSORS and (entry := entries.get(id(argument))) is not None:
-            source = entry.value
-            storage = private.storage_id(argument)
+        if kind in _TENSORS:
+            entry = entries.get(id(argument))
+            if entry is None or entry.requires_grad != argument.requires_grad:
+                return False
+            source, storage = entry.value, private.storage_id(argument)
             history = writes.by_storage.get(storage)
-            if (
-                source.in_graph
-                and argument.requires_grad
-                and not (source.cuts or source.not_finite or storage in writes.shared)
-                and (source.leaf is None or source.leaf.first_use is not None)
-                and not (
-                    history and history[-1].serial > entry.seen and history[-1].op != optable.STEP
-                )
-            ):
-                tensors.append(argument)
-                inputs.append(source)
-                leaves |= source.leaves
-                if source.depth > depth:
-                    depth = source.depth
-                continue
+            if history and history[-1].serial > entry.seen and history[-1].op != optable.STEP:
+                return False
+            if storage in writes.shared or (source.leaf and source.leaf.first_use is None):
+                return False
+            tensors.append(argument)
+            inputs.append(source)
+            leaves |= source.leaves
+            if source.depth > depth:
+                depth = source.depth
+            if source.cuts and source.cuts is not cuts:
+                cuts = merge_cuts(cuts, source.cuts)
+        elif kind is float:  # it may have come out of a tensor, or be NaN or inf
+            if recorder.escapes.latest or argument - argument:
+                return False
         elif kind in SCALARS or (kind is tuple and SCALARS.issuperset(map(type, argument))):
-            may_have_escaped = recorder.escapes.latest and (kind is float or op.takes_integers)
-            if not may_have_escaped:
-                continue
-        return False
+            if op.takes_integers and recorder.escapes.latest:
+                return False
+        else:
+            return False
 
-    node = result.grad_fn
-    if node is None or depth + 1 >= STRETCH:
+    node, depth = result.grad_fn, depth + 1
+    if node is None or not depth % STRETCH or (depth > STRETCH and len(inputs) > 1):
         return False
-    trace, site = recorder.trace, recorder.sites.at(frame)
-    trace.last_forward = trace.clock = serial = trace.clock + 1
-    value = Value(serial, op.name, site, result.numel() == 1, True, tuple(inputs), leaves)
-    value.depth = depth + 1
+    name = refine(op, args, kwargs, result) if op.is_refined else op.name
+    trace = recorder.trace
+    trace.clock += 1
+    value = Value(trace.clock, name, recorder.sites.at(frame), result.numel() == 1)
+    value.in_graph, value.inputs, value.leaves, value.depth = True, tuple(inputs), leaves, depth
+    value.cuts = cuts
+    for source, tensor in zip(inputs, tensors):  # noqa: B905 (a keyword costs time)
+        if source.leaf:
+            recorder.repeats.used(source.leaf, depth)
+        elif not source.in_graph and source.extremes is None and tensor.is_floating_point():
+            recorder.measurements.take(source, tensor)
+    recorder.note_live(value, op, result, frame)
     if op.follows_shapes:
         broadcasts.follow(value, tensors, inputs, args, kwargs)
-    node.metadata[recorder.registry.stamp] = value
-    trace.last_values[leaves] = (serial, site)
-    recorder.registry.bind(result, value)
-    recorder.cuts.region = None
+    node.metadata[registry.stamp] = value
+    registry.bind(result, value)
     return True

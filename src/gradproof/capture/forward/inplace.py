@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -14,12 +14,14 @@ from gradproof._torch.operations import tensors_in
 from gradproof.capture.forward.recorder import Call, Recorder
 from gradproof.capture.state.tensors import link
 from gradproof.capture.state.write_log import region_of
+from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.records import Overwrite, Value, Write
+from gradproof.trace.training import Leaf, Moment
 
 _ONLY_METADATA = frozenset({"detach", "squeeze", "unsqueeze", "t", "transpose", "share_memory"})
 _REPLACES = frozenset({"zero", "fill", "copy", "normal", "uniform"})
-_CLEARS = frozenset({"zero", "foreach_zero", "fill"})
+_CLEARS = frozenset({"zero", "foreach_zero"})
 _REFUSALS = ("in-place operation", "modified inplace", "Inplace update to inference")
 
 
@@ -31,29 +33,49 @@ def targets_of(call: Call) -> list[torch.Tensor]:
 
 
 def before_write(recorder: Recorder, call: Call) -> None:
-    """Take checksums, if a write that autograd can't see may matter to a pending backward."""
+    """Take digests, if a write that autograd can't see may matter to a pending backward."""
     trace = recorder.trace
     hidden = call.op.name == "set_data" or (call.inputs and call.inputs[0].via_data)
     pending = hidden and trace.last_forward > trace.last_backward
-    call.checksums = {id(t): stats.checksum(t) for t in targets_of(call)} if pending else {}
+    call.digests = {id(t): stats.digest(t) for t in targets_of(call)} if pending else {}
+    for value in call.inputs[:1]:
+        recorder.measurements.before_write(value)
 
 
-def _changed(call: Call, target: torch.Tensor) -> bool:
-    before = call.checksums.get(id(target))
-    return before is None or before != stats.checksum(target)
+def _compare_later(recorder: Recorder, call: Call, target: torch.Tensor, write: Write) -> None:
+    if (before := call.digests.get(id(target))) is not None:
+        recorder.readings.later(partial(_note_change, write), [before, stats.digest(target)])
+
+
+def _note_change(write: Write, digests: list[int | None]) -> None:
+    write.changed = digests[0] != digests[1]
 
 
 def wrote(recorder: Recorder, call: Call) -> None:
     targets = targets_of(call)
     before = dict(zip(map(id, call.tensors), call.inputs, strict=False))
-    for target in targets:
-        old = before.get(id(target))
-        if old is not None and old.op == optable.GRADIENT and call.op.name in _CLEARS:
-            recorder.gradients.last_clear = call.site
+    olds = [before.get(id(target)) for target in targets]
+    if call.op.name not in _ONLY_METADATA:
+        _tell_of_gradients(recorder, call, targets, olds)
+    for target, old in zip(targets, olds, strict=True):
         if call.op.name == "detach":
             recorder.produce(call, [target], call.inputs)
-        elif call.op.name not in _ONLY_METADATA and _changed(call, target):
+        elif call.op.name not in _ONLY_METADATA:
             _wrote_one(recorder, call, target, old, alone=len(targets) == 1)
+
+
+def _tell_of_gradients(
+    recorder: Recorder, call: Call, targets: list[torch.Tensor], olds: list[Value | None]
+) -> None:
+    leaves = [old.gradient_of for old in olds if old is not None and old.gradient_of]
+    if not leaves:
+        return
+    gradients = recorder.gradients
+    if call.op.name in _CLEARS and tuple(targets[0].shape) == leaves[0].shape:
+        gradients.tell(gradients.ledger.clear, leaves, call.site)
+    else:
+        operands = [*call.inputs[len(targets) : len(call.tensors)], *call.args[1:2]]
+        gradients.changed(leaves, call.op.name, operands, recorder.sites.deep(call.frame))
 
 
 def _wrote_one(
@@ -64,46 +86,63 @@ def _wrote_one(
     write = Write(0, call.site, call.op.name, tracked, versioned=not (old and old.via_data))
     write.version, write.size = private.version(target), target.numel()
     write.of_view = private.base_of(target) is not None and (old is None or old.op != "linear")
-    if tracked or not (old is not None and (old.in_graph or old.leaf)):
-        keeps_old = old is not None and (tracked or call.op.name not in _REPLACES)
-        value = recorder.produce(call, [target], [old, *sources] if old and keeps_old else sources)
-        if old is not None and (old.via_data or not tracked):
-            value.via_data = old.via_data
-            value.op = optable.GRADIENT if old.op == optable.GRADIENT else value.op
-        if tracked:
-            _rebase(recorder, call, target, value)
-        write.serial = value.serial
+    if tracked or old is None or not (old.in_graph or old.leaf):
+        write.serial = _new_value(recorder, call, target, old, sources, tracked).serial
     else:
         write.serial = recorder.trace.tick()
-        if old is not None and any(value.from_gradient for value in sources):
-            recorder.gradients.update_by_hand([old], call.site, in_place=True)
+        _wrote_to_weights(recorder, call, old, sources)
     if not tracked or not write.versioned:  # the owner of a `.data` sees neither
         write.tracked = False
-        _describe(recorder, call, write, sources)
+        _describe(recorder, call, target, write, sources)
         if not write.versioned:
             write.region = region_of(_written_part(call, target))
-        if old is not None and old.leaf is not None and call.op.name == "copy":
-            old.leaf.loaded = any(value.op == optable.DATA or value.cuts for value in sources)
     # Data that is prepared while no graph is waiting would only fill the log.
     is_data = not (tracked or write.cuts or (old is not None and (old.in_graph or old.via_data)))
-    if is_data and recorder.trace.last_forward <= recorder.trace.last_backward:
-        recorder.writes.last = write.serial
-    else:
+    if not is_data or recorder.trace.last_forward > recorder.trace.last_backward:
         recorder.writes.log(private.storage_id(target), write)
 
 
-def _describe(recorder: Recorder, call: Call, write: Write, sources: list[Value]) -> None:
+def _new_value(
+    recorder: Recorder,
+    call: Call,
+    target: torch.Tensor,
+    old: Value | None,
+    sources: list[Value],
+    tracked: bool,
+) -> Value:
+    keeps_old = tracked or call.op.name not in _REPLACES
+    value = recorder.produce(call, [target], [old, *sources] if old and keeps_old else sources)
+    if old is not None and (old.via_data or not tracked):
+        value.via_data, value.gradient_of = old.via_data, old.gradient_of
+        value.op = optable.GRADIENT if old.op == optable.GRADIENT else value.op
+    if tracked:
+        _rebase(recorder, call, target, value)
+    return value
+
+
+def _wrote_to_weights(recorder: Recorder, call: Call, old: Value, sources: list[Value]) -> None:
+    if any(value.from_gradient for value in sources):
+        recorder.gradients.update_by_hand([old], call.site, in_place=True)
+    if old.leaf is not None and call.op.name == "copy":
+        old.leaf.loaded = any(value.op == optable.DATA or value.cuts for value in sources)
+    elif old.leaf is not None and call.op.name in optable.INITIALISERS:
+        old.leaf.loaded = False
+
+
+def _describe(
+    recorder: Recorder, call: Call, target: torch.Tensor, write: Write, sources: list[Value]
+) -> None:
+    """Say what a write that autograd does not record has put there."""
     if not any(value.from_gradient for value in sources):
         op = call.op.name if write.versioned or not torch.is_grad_enabled() else "set_data"
         write.cuts = recorder.cuts.after(op, sources, call.frame, discrete=False)
-    if write.cuts:
+    if write.cuts or not write.versioned:
         write.site = recorder.sites.deep(call.frame)
-    # Rounding behind autograd's back is a straight-through estimator, and -inf is a mask.
-    rounds = any(
-        name in optable.PIECEWISE_CONSTANT for name in (call.op.name, *(v.op for v in sources))
-    )
-    masks = any(isinstance(a, float) and (math.isinf(a) or a <= -1e4) for a in call.args)
-    write.benign = rounds or masks or bool(recorder.cuts.function_depth)
+    write.made_by = (call.op.name, *(value.op for value in sources))
+    last = (*call.args, *call.kwargs.values())[-1]
+    write.fill = last if isinstance(last, int | float) else None
+    write.in_function = bool(recorder.cuts.function_depth)
+    _compare_later(recorder, call, target, write)
 
 
 def _rebase(recorder: Recorder, call: Call, view: torch.Tensor, value: Value) -> None:
@@ -132,19 +171,23 @@ def refused(recorder: Recorder, call: Call, error: BaseException) -> None:
     if not (call.op.in_place or call.kwargs.get("inplace")):  # it is noticed at the next read
         histories = (recorder.writes.by_storage.get(private.storage_id(t)) for t in call.tensors)
         site = next((history[-1].site for history in histories if history), site)
-    recorder.trace.overwrites[site] = Overwrite(None, site, error=str(error))
+    recorder.trace.overwrites[site] = Overwrite(None, site, None, str(error), recorder.trace.step)
 
 
 def set_data(recorder: Recorder, call: Call) -> None:
     target, (old, new) = call.tensors[0], call.inputs[:2]
-    if not new.leaves and not _changed(call, target):
+    if old.gradient_of is not None:
+        _replaced_gradient(recorder, old.gradient_of, new, call.frame)
         return
     write = Write(recorder.trace.tick(), call.site, "set_data", versioned=False)
-    write.only = private.identity(target)
-    _describe(recorder, call, write, [new])
-    write.benign |= not old.in_graph  # state such as a spectral norm's vectors
+    write.only, write.on_constant = private.identity(target), not old.in_graph
+    if new.leaves:  # even if the numbers are the same, their history is lost
+        call.digests = {}
+    _describe(recorder, call, target, write, [new])
     if old.leaf is not None and call.site.library and not write.cuts:
         old.leaf.loaded |= new.op == optable.DATA
+    if old.leaf is not None:
+        old.leaf.dtype = str(target.dtype).removeprefix("torch.")
     recorder.writes.log(private.storage_id(target), write)
     recorder.overwrite(target, old, write)
     recorder.registry.entries[id(target)].seen = recorder.trace.clock
@@ -156,29 +199,52 @@ def set_requires_grad(recorder: Recorder, call: Call) -> None:
         site = old.site if old.leaf else recorder.sites.deep(call.frame)
         value = recorder.registry.bind_leaf(tensor, site, old.cuts, made_here=True)
         value.from_gradient = old.from_gradient
-        if old.leaf is not None and value.in_graph and not old.leaf.reached:
-            old.leaf.unfrozen_at = value.serial
+        if old.leaf is not None:
+            note_switch(recorder, old.leaf, value.in_graph, call.site)
+
+
+def note_switch(recorder: Recorder, leaf: Leaf, requires_grad: bool, site: Site) -> None:
+    """The leaf was frozen, or thawed."""
+    trace = recorder.trace
+    leaf.frozen = None if requires_grad else Moment(site, trace.step)
+    if requires_grad and not leaf.gradients.last:
+        leaf.unfrozen_at = trace.tick()
 
 
 def got_grad(recorder: Recorder, tensor: torch.Tensor, grad: Any, frame: FrameType) -> None:
     entry = recorder.registry.entries.get(id(tensor))
-    by_torch = frame.f_globals.get("__name__", "").startswith("torch.")
-    if entry is None or (by_torch and frame.f_code.co_name != "zero_grad"):
+    if entry is None:
         return
-    owner = entry.value
-    if owner.leaf is not None and not by_torch:
-        recorder.gradients.read(owner.leaf)
-    if grad is None:
-        if owner.in_graph and owner.leaf is None and not by_torch:
+    owner, gradients = entry.value, recorder.gradients
+    if not frame.f_globals.get("__name__", "").startswith("torch."):
+        if owner.leaf is not None:
+            owner.leaf.found_empty |= grad is None
+            gradients.tell(gradients.ledger.read, owner.leaf)
+        elif grad is None and owner.in_graph:
             recorder.trace.non_leaves.setdefault(owner.site, owner)
-    elif not grad.requires_grad:
+    if grad is not None and not grad.requires_grad:
         value = Value(recorder.trace.tick(), optable.GRADIENT, owner.site, grad.numel() == 1)
-        value.from_gradient = True
+        value.from_gradient, value.gradient_of = True, owner.leaf
         recorder.registry.bind(grad, value)
 
 
-def set_grad(recorder: Recorder, tensor: torch.Tensor, frame: FrameType) -> None:
-    leaf = recorder.registry.known_leaf(tensor)
-    if leaf is not None:
-        recorder.gradients.last_clear = recorder.sites.at(frame)
-        recorder.gradients.clear(leaf)
+def set_grad(recorder: Recorder, call: Call) -> None:
+    tensor, frame = call.tensors[0], call.frame
+    leaf, gradients = recorder.registry.known_leaf(tensor), recorder.gradients
+    if leaf is None:
+        return
+    if tensor.grad is None:
+        gradients.tell(gradients.ledger.clear, [leaf], recorder.sites.at(frame))
+    else:
+        entry = recorder.registry.entries.get(id(tensor.grad))
+        _replaced_gradient(recorder, leaf, entry.value if entry else None, frame)
+
+
+def _replaced_gradient(recorder: Recorder, leaf: Leaf, new: Value | None, frame: FrameType) -> None:
+    gradients = recorder.gradients
+    if new is not None and new.from_gradient and new.op in optable.CLAMPS:
+        gradients.changed([leaf], new.op, [], recorder.sites.deep(frame))
+    elif new is not None and new.op in optable.BLANKS:
+        gradients.tell(gradients.ledger.clear, [leaf], recorder.sites.at(frame))
+    elif new is None or new.gradient_of is not leaf:  # else it is the end of a `p.grad *= x`
+        gradients.tell(gradients.ledger.replaced, leaf)

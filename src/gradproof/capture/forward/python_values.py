@@ -21,6 +21,8 @@ _UNKNOWN = object()
 
 
 class Escapes:
+    """The values that have left, by the line at which they did."""
+
     def __init__(self, trace: Trace, sites: Sites) -> None:
         self._trace = trace
         self._sites = sites
@@ -29,6 +31,8 @@ class Escapes:
         self._inlets: dict[tuple[Instruction, Any], frozenset[Channel]] = {}
         # Kept alive, so that no other object takes their address.
         self._floats: dict[int, tuple[float, tuple[Cut, ...]]] = {}
+        self._numbers: dict[Site, float] = {}  # the latest that left at each line
+        self._first_met: dict[tuple[Site, Site], tuple[object, float | None]] = {}
         self._entering_unseen: tuple[Cut, ...] = ()
         self._recent: tuple[Cut, ...] = ()
 
@@ -44,6 +48,7 @@ class Escapes:
         self._recent = merge_cuts(self._recent, fresh)
         if type(result) is float:
             self._floats[id(result)] = (result, cuts)
+            self._numbers[site] = result
             if len(self._floats) > _MOST_OBJECTS:
                 del self._floats[next(iter(self._floats))]
 
@@ -79,10 +84,20 @@ class Escapes:
             channels = self._channels(each, wanted, lookups)
             for site in {site for channel in channels for site in self._sources.get(channel, ())}:
                 cuts = merge_cuts(cuts, self.latest[site])
+                self._check_link(site, self._sites.at(frame), operands)
             if CALLER not in channels:
                 break
             wanted = None
         return cuts
+
+    def _check_link(self, left: Site, back: Site, operands: dict[int | str, object]) -> None:
+        """The source may be misread. A number that stays put while the other moves is not it."""
+        if left in self._numbers and all(type(operand) is float for operand in operands.values()):
+            now = list(operands.values()), self._numbers[left]
+            first = self._first_met.setdefault((left, back), now)
+            follows = self._trace.follows_escape
+            if now[0] != first[0] or now[1] != first[1]:
+                follows[left, back] = follows.get((left, back), False) or now[0] != first[0]
 
     def _channels(self, frame: FrameType, wanted: Any, lookups: bool) -> frozenset[Channel]:
         instruction = self._sites.instruction(frame)

@@ -2,32 +2,48 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 import torch
 
-from gradproof._torch import private, stats
+from gradproof._torch import private
 from gradproof._torch.graph import grad_fn
-from gradproof._torch.operations import REFINED, Op, is_stackable, refine, tensors_in
-from gradproof.capture.forward import broadcasts
+from gradproof._torch.operations import Op, is_stackable, refine, tensors_in
+from gradproof._torch.readings import Readings, waits_allowed
+from gradproof.capture.forward import broadcasts, losses
+from gradproof.capture.forward.checkpoints import Checkpoints
 from gradproof.capture.forward.cuts import Cuts
+from gradproof.capture.forward.measurements import Measurements, read_out
 from gradproof.capture.forward.python_values import Escapes, kind_of_escape, python_operands
+from gradproof.capture.forward.repeats import Repeats
+from gradproof.capture.forward.side_doors import SideDoors
 from gradproof.capture.state.gradients import GradientLog
 from gradproof.capture.state.parameter_names import Names
+from gradproof.capture.state.steps import StepLog
 from gradproof.capture.state.tensors import Registry, TensorRef, TraceTooLarge, link
 from gradproof.capture.state.write_log import WriteLog
 from gradproof.source.frames import Sites
 from gradproof.source.sites import Site
 from gradproof.trace import optable
-from gradproof.trace.records import Cut, CutKind, Trace, Value, Write, merge_cuts
+from gradproof.trace.records import (
+    Backward,
+    Cut,
+    CutKind,
+    NonFinite,
+    Trace,
+    Value,
+    Write,
+    behind,
+    merge_cuts,
+)
 
 DEEPEST_GRAPH = 500_000  # operations in one chain
 _MOST_LAST_VALUES = 20_000
 _OUT_OF_SIGHT = (
-    "part of the graph, built in TorchScript, in C++ or before the watch: "
-    "only its parameters were checked"
+    "part of the graph, built in C++ or before the watch: only its parameters were checked"
 )
 _NO_OUT = {"out": None}
 _NOT_A_USE = optable.RESHAPES | optable.TEMPLATES
@@ -37,27 +53,43 @@ _ROUTERS = frozenset({"nonzero", "where", "argwhere", "unique", "bincount"})
 class Call:
     """One call of a tensor operation, as it stood before it ran."""
 
-    __slots__ = ("args", "checksums", "frame", "inputs", "kwargs", "op", "site", "tensors")
+    __slots__ = ("args", "began", "digests", "frame", "inputs", "kwargs", "op", "site", "tensors")
     op: Op
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    began: int
     frame: FrameType
     site: Site
     tensors: list[torch.Tensor]
     inputs: list[Value]  # one per tensor, then one for all Python operands that carry cuts
-    checksums: dict[int, int | None]
+    digests: dict[int, torch.Tensor | None]  # of the tensors that it writes to, by their ids
 
 
 class Recorder:
+    """Holds all that is remembered between operations, and records each of them."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.sites = Sites()
         self.registry = Registry(trace)
         self.names = Names(self.registry, self.sites)
         self.writes = WriteLog(trace)
-        self.gradients = GradientLog(trace, self.registry, self.names, self.writes)
+        self.readings = readings = Readings()
+        self.gradients = GradientLog(trace, self.registry, readings)
+        self.steps = StepLog(self.registry, self.names, self.writes, self.gradients, readings)
+        self.measurements = Measurements(readings)
+        self.losses = losses.Losses(trace, self.sites, readings)
+        self.repeats = Repeats()
+        self.checkpoints = Checkpoints(trace, self.sites, readings)
+        self.side_doors = SideDoors(self)
+        self.has_looked_away = False  # operations ran unseen, for a reason that is listed
         self.escapes = Escapes(trace, self.sites)
         self.cuts = Cuts(trace, self.sites)
+
+    def look_away(self, note: str) -> None:
+        """Operations run that can't be seen."""
+        self.trace.unobserved[note] = None
+        self.has_looked_away = True
 
     def record(
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType, result: Any
@@ -66,16 +98,21 @@ class Recorder:
         if result is (args[0] if args else None):  # such as a cast to its own type
             return
         call = self.begin(op, args, kwargs, frame)
-        if op.escape is None:
-            self.finish(call, result)
-        else:
+        if op.escape is not None:
             self.escape(call, result)
+        elif op.name == "data_ptr":
+            self.side_doors.took_address(call)
+        else:
+            if op.writes_unasked:
+                self.side_doors.after_layer(call)
+            self.finish(call, result)
 
     def begin(
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
     ) -> Call:
         call = Call()
         call.op, call.args, call.kwargs, call.frame = op, args, kwargs, frame
+        call.began = self.trace.clock
         call.site = site = self.sites.at(frame)
         call.tensors = tensors_in(args[op.reads])
         if kwargs:
@@ -109,9 +146,9 @@ class Recorder:
             return self.registry.adopt(tensor, site)
         cuts = self.escapes.take_unseen() if grad_fn(tensor) is None else ()
         value = self.registry.adopt(tensor, site, cuts)
-        if value.op == optable.UNSEEN and not self.trace.compiled:
-            if all(note in private.MISSING for note in self.trace.unobserved):  # none says why yet
-                self.trace.unobserved[_OUT_OF_SIGHT] = None
+        is_explained = self.has_looked_away or self.repeats.is_skipping or self.trace.compiled
+        if value.op == optable.UNSEEN and not is_explained:
+            self.trace.unobserved[_OUT_OF_SIGHT] = None
         if not value.in_graph and tensor.is_cpu and private.storage_id(tensor):
             if type(tensor) is torch.Tensor and not tensor.untyped_storage().resizable():
                 self.writes.shared.setdefault(private.storage_id(tensor), site)
@@ -206,7 +243,7 @@ class Recorder:
         if requires_grad and node is None and private.base_of(first) is None:
             cuts = self.cuts.after(op.name, inputs, call.frame, False) if inputs else ()
             return registry.bind_leaf(first, self.sites.deep(call.frame), cuts, made_here=True)
-        name = refine(op.name, call.args, call.kwargs) if op.name in REFINED else op.name
+        name = refine(op, call.args, call.kwargs, first) if op.is_refined else op.name
         value = Value(self.trace.tick(), name, call.site, first.numel() == 1)
         if requires_grad and torch.is_grad_enabled():
             self._make_live(value, call, first, inputs)
@@ -226,81 +263,87 @@ class Recorder:
     def _make_live(
         self, value: Value, call: Call, output: torch.Tensor, inputs: list[Value]
     ) -> None:
-        trace = self.trace
         link(value, tuple(inputs))
         if value.depth > DEEPEST_GRAPH:
             raise TraceTooLarge(f"a graph is more than {DEEPEST_GRAPH:,} operations deep")
-        for index, source in enumerate(call.inputs):
-            if source.leaf is not None and source.leaf.first_use is None:
-                self._first_use(source, call)
-            if not source.in_graph and index < len(call.tensors):
-                self._constant_enters(source, call.tensors[index])
-            if source.not_finite:
-                value.has_non_finite_input = True
-        if value.has_non_finite_input or not call.op.keeps_finite:
-            _measure(value, output)
-            if (
-                value.not_finite
-                and not value.has_non_finite_input
-                and call.tensors[0] is not output
-            ):
-                value.operands = stats.where_not_finite(call.tensors[0], output)
+        for source, tensor in zip(call.inputs, call.tensors, strict=False):
+            if source.leaf is not None:
+                self._use(source, call, value.depth)
+            elif not source.in_graph:
+                self._constant_enters(source, tensor)
         if value.op in optable.NORMALISERS:
             value.constant_by_shape = broadcasts.normalises_one_element(
                 value.op, output, call.args, call.kwargs
             )
-            trace.has_flat |= value.constant_by_shape
+        is_odd = any(map(_is_not_finite, (*call.args, *call.kwargs.values())))
+        self.note_live(value, call.op, output, call.frame, is_odd)
+
+    def note_live(
+        self, value: Value, op: Op, output: torch.Tensor, frame: FrameType, is_odd: bool = False
+    ) -> None:
+        """What is noted of every value in a graph. `is_odd`: it was given a NaN or an inf."""
+        trace, inputs = self.trace, value.inputs
+        if is_odd or value.op not in optable.KEEPS_FINITE:
+            self.measurements.take(value, output)
+        if value.scalar:
+            self.losses.scalar(value, frame)
+        if op.compares and len(inputs) > 1 and inputs[0].leaves == inputs[1].leaves:
+            self.losses.difference(value, output)
         if len(trace.last_values) > _MOST_LAST_VALUES:
             trace.last_values.clear()
-        trace.last_values[value.leaves] = (value.serial, call.site)
+        trace.last_values[value.leaves] = value
         trace.last_forward = value.serial
         self.cuts.region = None
 
     def _constant_enters(self, source: Value, tensor: torch.Tensor) -> None:
-        if source.extremes is None:
-            _measure(source, tensor)
+        if source.extremes is None and tensor.is_floating_point():
+            self.measurements.take(source, tensor)
         if private.storage_id(tensor) in self.writes.shared:
             self.writes.snapshot(tensor)
 
-    def _first_use(self, source: Value, call: Call) -> None:
+    def _use(self, source: Value, call: Call, depth: int) -> None:
         leaf = source.leaf
         assert leaf is not None
-        leaf.first_use, leaf.first_used_at = call.site, self.trace.clock
-        leaf.is_input = call.op.is_layer and source is call.inputs[0]
-        if self.names.need(leaf):
-            self.gradients.meet(self.names.search(call.frame, [leaf]), call.site)
+        self.repeats.used(leaf, depth)
+        if leaf.first_use is None:
+            leaf.first_use, leaf.first_used_at = call.site, self.trace.clock
+            leaf.is_input = call.op.is_layer and source is call.inputs[0]
+            if self.names.need(leaf):
+                self.steps.meet(self.names.search(call.frame, [leaf]), call.site)
 
     def _make_constant(
         self, value: Value, call: Call, output: torch.Tensor, inputs: list[Value]
     ) -> None:
-        spoiled_by = None
         tainted = False
         for source in inputs:
-            tainted = tainted or source.in_graph or bool(source.cuts)
-            spoiled_by = spoiled_by or source.non_finite_origin
-            if source.leaf is not None and source.leaf.first_use is None and _uses(call):
-                self._first_use(source, call)
+            if source.in_graph or source.cuts:
+                tainted = source.looked_at = True
+            if source.leaf is not None and _uses(call):
+                self._use(source, call, 0)
             if source.from_gradient:
                 value.from_gradient = True
-        if value.op == "data":
-            value.via_data = True
-        elif inputs and inputs[0].via_data and call.tensors:
-            value.via_data = private.storage_id(output) == private.storage_id(call.tensors[0])
+            if source.from_weights or source.leaf is not None:
+                value.from_weights = True
+        if inputs and (value.op == "data" or inputs[0].via_data or inputs[0].gradient_of):
+            _follow_alias(value, call, output, inputs[0])
         if tainted:
-            value.cuts = self.cuts.after(value.op, inputs, call.frame, _is_discrete(output))
-            if call.op.constructs and value.cuts and is_stackable(call.tensors, output):
-                value.cuts = (*value.cuts[:-1], value.cuts[-1]._replace(op=optable.LIST))
-            if value.op in _ROUTERS and _is_discrete(output):
-                self.trace.has_data_dependent_branch = True
-            if value.from_gradient and value.op in optable.UPDATES:
-                self.gradients.update_by_hand(inputs, call.site, call.op.in_place)
-        if not call.op.keeps_finite and stats.reads_are_free(output):
-            _measure(value, output)
-            spoiled_by = (spoiled_by or _without_links(value)) if value.not_finite else None
-        if spoiled_by is not None:
-            value.non_finite_origin = spoiled_by
+            self._cut(value, call, output, inputs)
+        losses.follow_constant(value, inputs)
+        self.measurements.follow_constant(
+            value, inputs, output if value.op in optable.SINGULAR else None
+        )
         if call.op.constructs and type(call.args[0] if call.args else None).__module__ == "numpy":
             self.writes.share(output, call.site)
+
+    def _cut(self, value: Value, call: Call, output: torch.Tensor, inputs: list[Value]) -> None:
+        """The constant was computed from values that are, or were, in a graph."""
+        value.cuts = self.cuts.after(value.op, inputs, call.frame, _is_discrete(output))
+        if call.op.constructs and value.cuts and is_stackable(call.tensors, output):
+            value.cuts = (*value.cuts[:-1], value.cuts[-1]._replace(op=optable.LIST))
+        if value.op in _ROUTERS and _is_discrete(output):
+            self.trace.has_data_dependent_branch = True
+        if value.from_gradient and value.op in optable.UPDATES:
+            self.gradients.update_by_hand(inputs, call.site, call.op.in_place)
 
     def escape(self, call: Call, result: Any) -> None:
         """The tensor's values went to Python."""
@@ -308,6 +351,10 @@ class Recorder:
         if kind is CutKind.NUMPY and call.tensors and trace.last_forward > trace.last_backward:
             self.writes.share(call.tensors[0], self.sites.deep(call.frame))
             self.writes.snapshot(call.tensors[0])
+        for source in call.inputs[:1]:
+            source.looked_at = True
+            if source.from_gradient:
+                self.gradients.last_looked_at = trace.tick()
         if kind is None or not call.inputs or not (call.inputs[0].leaves or call.inputs[0].cuts):
             return
         trace.has_data_dependent_branch |= kind is CutKind.DISCRETE and trace.last_forward > 0
@@ -338,6 +385,23 @@ class Recorder:
             self.registry.bind(result, value)
         value.from_gradient = old is not None and old.from_gradient
 
+    def look_for_nan_loss(self) -> None:
+        """A program that leaves when its loss is NaN never runs the backward that would show it."""
+        trace = self.trace
+        latest = max(trace.last_values.values(), key=lambda value: value.serial, default=None)
+        if latest is None or not latest.scalar or latest.first_backward or trace.non_finite:
+            return
+        kept = self.measurements.hand_over()
+        self.readings.deliver(wait=True)
+        values = behind([latest])
+        with waits_allowed():
+            read_out(kept)
+        last_measured = next((value.extremes for value in values if value.extremes), (0.0, 0.0))
+        if latest.looked_at and not math.isfinite(last_measured[0]):
+            never_run = Backward(trace.tick(), latest.site, [latest], values, True, frozenset())
+            found = NonFinite(never_run, 0, None, trace.last_backward, step=trace.step)
+            trace.non_finite[latest.site] = found
+
     def refused_to_optimize(self, tensors: list[torch.Tensor], frame: FrameType) -> None:
         for tensor in tensors:
             if not tensor.is_leaf:
@@ -350,17 +414,16 @@ def _uses(call: Call) -> bool:
     return not call.op.in_place and call.op.name not in _NOT_A_USE
 
 
-def _measure(value: Value, tensor: torch.Tensor) -> None:
-    value.extremes = (not private.is_being_traced() and stats.extremes(tensor)) or ()
-    if value.extremes and stats.reads_are_free(tensor) and not stats.is_finite(value.extremes):
-        value.not_finite = True
+def _follow_alias(value: Value, call: Call, output: torch.Tensor, source: Value) -> None:
+    """A view of a `.data`, or of a `.grad`, is one too."""
+    is_view = call.tensors and private.storage_id(output) == private.storage_id(call.tensors[0])
+    value.via_data = value.op == "data" or bool(is_view and source.via_data)
+    value.gradient_of = source.gradient_of if is_view else None
+
+
+def _is_not_finite(argument: object) -> bool:
+    return isinstance(argument, float) and not math.isfinite(argument)
 
 
 def _is_discrete(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
-
-
-def _without_links(value: Value) -> Value:
-    origin = Value(value.serial, value.op, value.site, value.scalar)
-    origin.extremes = value.extremes
-    return origin

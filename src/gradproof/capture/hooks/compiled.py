@@ -17,6 +17,8 @@ _EAGER = "compiled kernels: --eager ran the code under torch.compile as plain Py
 
 
 class Compiled:
+    """Hooks on the places where the compiler is entered and left."""
+
     def __init__(self, context: Context, eager: bool) -> None:
         self._context = context
         self._eager = eager
@@ -97,16 +99,16 @@ class Compiled:
         context = self._context
         context.trace.unobserved[_BLIND] = None
         context.trace.compiled = True
-        weights = context.safely(context.recorder.gradients.weights)
+        weights = context.safely(context.recorder.steps.versions)
         self._inside[threading.get_ident()] = (wrapper, context.pause(), weights)
         context.unpatch()
 
     def _leave(self) -> None:
-        context, gradients = self._context, self._context.recorder.gradients
+        context, steps = self._context, self._context.recorder.steps
         wrapper, had_mode, weights = self._inside.pop(threading.get_ident())
         context.patch()
         site = context.recorder.sites.deep(wrapper)
-        stepped = context.safely(gradients.stepped_unseen, weights or {}, site, wrapper)
+        stepped = context.safely(steps.stepped_unseen, weights or {}, site, wrapper)
         context.resume(had_mode)
         if stepped:
             context.progressed()

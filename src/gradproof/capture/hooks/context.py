@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 from torch.overrides import TorchFunctionMode
 
 from gradproof._torch import private
-from gradproof.capture.backward.passes import BackwardHistory
+from gradproof.capture.backward.history import BackwardHistory
 from gradproof.capture.forward.recorder import Recorder
 from gradproof.trace.records import Trace
 
@@ -36,6 +36,7 @@ class Context:
         self.progressed = progressed  # to call when a step or a backward pass has ended
         self.abort = abort  # to call when our own code has failed
         self.active = False
+        self.asleep = False  # under a guard: the hooks stay, and no operation is recorded
         self.threads: set[int] = set()  # those whose operations are seen
         self.mode = TorchFunctionMode()
         self.patches: list[Hook] = []
@@ -53,7 +54,7 @@ class Context:
         return private.remove_mode(self.mode)
 
     def resume(self, had_mode: bool) -> None:
-        if had_mode and self.active and not private.has_mode(self.mode):
+        if had_mode and self.active and not self.asleep and not private.has_mode(self.mode):
             private.add_mode(self.mode)
             self.threads.add(threading.get_ident())
 

@@ -12,15 +12,21 @@ from torch.overrides import TorchFunctionMode
 
 from gradproof._torch import private
 from gradproof._torch.operations import Op, describe
+from gradproof.capture.backward import failures
 from gradproof.capture.forward import fast_path, inplace
 from gradproof.capture.forward.recorder import Call, Recorder
 from gradproof.capture.hooks.context import Context
+from gradproof.trace import optable
 
 __tracebackhide__ = True  # pytest leaves these frames out
 _NO_KEYWORDS: dict[str, Any] = {}
 _OPS: dict[Any, Op] = {}
 _MOST_OPS = 20_000
-_MUTATIONS = {"set_data": inplace.set_data, "set_requires_grad": inplace.set_requires_grad}
+_MUTATIONS = {
+    "set_data": inplace.set_data,
+    "set_requires_grad": inplace.set_requires_grad,
+    "set_grad": inplace.set_grad,
+}
 
 
 class Mode(TorchFunctionMode):
@@ -40,17 +46,15 @@ class Mode(TorchFunctionMode):
         if is_compiling() or private.jit_trace():
             return func(*args, **kwargs)
         op = _OPS.get(func) or _describe(func)
+        if op.metadata_only:
+            return func(*args, **kwargs)
         context = self._context
-        if not context.active:
+        if context.asleep or not context.active:
             self.retire()
             return func(*args, **kwargs)
         recorder = context.recorder
-        if op.metadata_only:
-            if op.name == "set_grad_enabled":
-                recorder.cuts.switched(args[0], sys._getframe(1))
-            return func(*args, **kwargs)
         if private.transform_level() is not None:
-            recorder.trace.unobserved["code inside torch.func transforms"] = None
+            recorder.look_away("code inside torch.func transforms")
             return func(*args, **kwargs)
 
         frame = sys._getframe(1)
@@ -58,32 +62,38 @@ class Mode(TorchFunctionMode):
         if invoke is None:  # a new line, or PyTorch's own dispatch code
             frame = recorder.sites.caller(frame, func)
             invoke = recorder.sites.trampoline(frame)
-        if op.name in ("get_grad", "set_grad"):
-            result = invoke(func, args, kwargs)
-            if op.name == "get_grad":
-                context.safely(inplace.got_grad, recorder, args[0], result, frame)
-            else:
-                context.safely(inplace.set_grad, recorder, args[0], frame)
-            return result
-        # What a write replaces has to be looked at first; for the rest, one visit is cheaper.
-        mutates = op.mutates or bool(kwargs and _writes_by_keyword(kwargs))
-        call = context.safely(_before_write, recorder, op, args, kwargs, frame) if mutates else None
+        if op.mutates or (kwargs and _writes_by_keyword(kwargs)):
+            return self._write(invoke, func, op, args, kwargs, frame)
+        if recorder.repeats.is_skipping and recorder.repeats.skips(recorder.sites.at(frame)):
+            return invoke(func, args, kwargs)
         try:
             result = invoke(func, args, kwargs)
         except RuntimeError as error:
             context.safely(_failed, recorder, op, args, kwargs, frame, error)
             raise
-        if mutates:
-            if call is not None:
-                context.safely(_MUTATIONS.get(op.name, inplace.wrote), recorder, call)
-            return result
         try:  # with no subclass and no other mode, there is nobody to hide from
             is_plain = not types and type(result) is torch.Tensor and not private.mode_count()
             if is_plain and fast_path.record(recorder, op, args, kwargs, frame, result):
                 return result
         except Exception as error:
             context.abort(error)
-        context.safely(recorder.record, op, args, kwargs, frame, result)
+        if op.name == "get_grad":
+            context.safely(inplace.got_grad, recorder, args[0], result, frame)
+        else:
+            context.safely(recorder.record, op, args, kwargs, frame, result)
+        return result
+
+    def _write(self, invoke: Any, func: Any, op: Op, args: Any, kwargs: Any, frame: Any) -> Any:
+        """What a write replaces has to be looked at first."""
+        context, recorder = self._context, self._context.recorder
+        call = context.safely(_before_write, recorder, op, args, kwargs, frame)
+        try:
+            result = invoke(func, args, kwargs)
+        except RuntimeError as error:
+            context.safely(_failed, recorder, op, args, kwargs, frame, error)
+            raise
+        if call is not None:
+            context.safely(_MUTATIONS.get(op.name, inplace.wrote), recorder, call)
         return result
 
     def retire(self) -> None:
@@ -121,4 +131,9 @@ def _before_write(recorder: Recorder, *call_parts: Any) -> Call:
 
 
 def _failed(recorder: Recorder, op: Op, args: Any, kwargs: Any, frame: Any, error: Any) -> None:
-    inplace.refused(recorder, recorder.begin(op, args, kwargs, frame), error)
+    call = recorder.begin(op, args, kwargs, frame)
+    inplace.refused(recorder, call, error)
+    pairs = zip(call.tensors, call.inputs, strict=False)
+    inferred = (value for tensor, value in pairs if tensor.is_inference())
+    cause = next((value.site for value in inferred if value.op != optable.DATA), None)
+    failures.note(recorder, error, recorder.sites.deep(frame), cause)

@@ -17,17 +17,17 @@ from torch.optim.optimizer import (
 
 from gradproof._torch import private
 from gradproof.capture.hooks.context import Context
+from gradproof.capture.state.steps import RunningStep
 from gradproof.source.frames import frames
-from gradproof.trace.records import Step
 
 
 @dataclass
 class _Running:
+    """A step between its two hooks."""
+
     frame: FrameType  # of PyTorch's wrapper around `step`; gone from the stack if that raised
-    step: Step
-    versions: list[int]
+    step: RunningStep
     had_mode: bool
-    applied: bool = False
 
 
 class StepHooks(threading.local):
@@ -61,37 +61,34 @@ class StepHooks(threading.local):
         self.recover()
         if self._running is not None:  # a wrapper or a subclass, calling the step inside it
             return None
-        gradients, frame = context.recorder.gradients, sys._getframe(1)
-        site = context.recorder.sites.deep(frame)
-        step = context.safely(gradients.step, optimizer, site, frame)
-        versions = context.safely(gradients.versions, optimizer)
-        if step is None or versions is None:
+        frame = sys._getframe(1)
+        step = context.safely(self._begin, optimizer, frame)
+        if step is None:
             return None
-        self._running = running = _Running(frame, step, versions, context.pause())
+        self._running = running = _Running(frame, step, context.pause())
         if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._watched(optimizer, running, kwargs["closure"])}
+            return args, {**kwargs, "closure": self._watched(running, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
-            return (args[0], self._watched(optimizer, running, args[1]), *args[2:]), kwargs
-        self._read_gradients(optimizer, running)
+            return (args[0], self._watched(running, args[1]), *args[2:]), kwargs
+        context.safely(context.recorder.steps.read_gradients, step)
         return None
 
-    def _watched(
-        self, optimizer: torch.optim.Optimizer, running: _Running, closure: Callable[..., Any]
-    ) -> Callable[..., Any]:
+    def _begin(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> RunningStep:
+        recorder = self._context.recorder
+        return recorder.steps.begin(optimizer, recorder.sites.deep(frame), frame)
+
+    def _watched(self, running: _Running, closure: Callable[..., Any]) -> Callable[..., Any]:
+        context = self._context
+
         def watched_closure(*args: Any, **kwargs: Any) -> Any:
             self._running = None
-            self._context.resume(running.had_mode)
+            context.resume(running.had_mode)
             result = closure(*args, **kwargs)
-            self._running, running.had_mode = running, self._context.pause()
-            self._read_gradients(optimizer, running)
+            self._running, running.had_mode = running, context.pause()
+            context.safely(context.recorder.steps.read_gradients, running.step)
             return result
 
         return watched_closure
-
-    def _read_gradients(self, optimizer: torch.optim.Optimizer, running: _Running) -> None:
-        gradients = self._context.recorder.gradients
-        self._context.safely(gradients.apply, optimizer, running.step, not running.applied)
-        running.applied = True
 
     def _after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
@@ -100,9 +97,16 @@ class StepHooks(threading.local):
         if running is None or running.frame is not sys._getframe(1):
             return
         self._running = None
-        if not running.applied:
-            self._read_gradients(optimizer, running)
-        gradients = context.recorder.gradients
-        context.safely(gradients.stepped, optimizer, running.step.site, running.versions)
+        context.safely(context.recorder.steps.end, running.step)
         context.resume(running.had_mode)
         context.progressed()
+
+    def skipped(self, wrapper: Any, frame: FrameType) -> None:
+        """A GradScaler has found an overflow, and has not called the optimizer."""
+        context = self._context
+        optimizer = context.safely(context.recorder.steps.inside, wrapper)
+        step = None if optimizer is None else context.safely(self._begin, optimizer, frame)
+        if step is not None:
+            step.step.skipped = True
+            context.safely(context.recorder.steps.end, step)
+            context.progressed()

@@ -24,6 +24,7 @@ from gradproof.source.frames import frames
 
 __tracebackhide__ = True  # pytest leaves these frames out
 Function = Callable[..., Any]
+_GRADCHECK = "torch.autograd.gradcheck"
 _FROM_NUMPY = Op("from_numpy")
 _PACKED = "writes to saved values, once checkpoints or saved-tensor hooks are used (old PyTorch)"
 _OLD_THREAD = "a thread that is older than the watch: only its parameters were checked"
@@ -56,7 +57,7 @@ def _engine(steps: StepHooks, context: Context, run: Function) -> Function:
             if backwards.running is not None and kwargs.get("accumulate_grad"):
                 context.safely(backwards.running.include, outputs)
             return run(outputs, *args, **kwargs)
-        if any(f.f_code.co_filename.endswith("gradcheck.py") for f in frames(sys._getframe())):
+        if any(f.f_globals.get("__name__") == _GRADCHECK for f in frames(sys._getframe())):
             return run(outputs, *args, **kwargs)  # a test of PyTorch's, and no part of training
         if private.in_transform():
             results = run(outputs, *args, **kwargs)
@@ -186,7 +187,7 @@ def _add_param_group(context: Context, original: Function) -> Function:
                 )
             raise
         site = recorder.sites.deep(sys._getframe(1))
-        context.safely(recorder.gradients.enrol, optimizer, site, True)
+        context.safely(recorder.steps.enrol, optimizer, site, True)
 
     return add_param_group
 
@@ -196,7 +197,7 @@ def _zero_grad(context: Context, original: Function) -> Function:
 
     @functools.wraps(original)
     def zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        had_mode = not is_compiling() and context.pause()
+        had_mode = not is_compiling() and not context.asleep and context.pause()
         try:
             original(optimizer, *args, **kwargs)
         finally:
@@ -204,7 +205,7 @@ def _zero_grad(context: Context, original: Function) -> Function:
         if had_mode:
             recorder = context.recorder
             site = recorder.sites.at(recorder.sites.caller(sys._getframe(1)))
-            context.safely(recorder.gradients.cleared, optimizer, site)
+            context.safely(recorder.steps.cleared, optimizer, site)
 
     return zero_grad
 

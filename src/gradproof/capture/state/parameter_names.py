@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,8 +18,9 @@ from gradproof.capture.state.tensors import Registry
 from gradproof.source import files
 from gradproof.source.frames import Sites, frames, variables
 from gradproof.source.sites import Site
-from gradproof.trace.records import Leaf, Model
+from gradproof.trace.training import Leaf, Model
 
+_SELF = "self."
 _MOST_ITEMS = 200  # per container; longer ones are data
 _WANTED = (Module, torch.Tensor, torch.optim.Optimizer)
 _BARREN = frozenset({int, float, bool, str, type(None), type, ModuleType, FunctionType, MethodType})
@@ -28,6 +29,8 @@ _MODULE_INTERNALS = frozenset(vars(Module())) | {"_flat_weights"}
 
 
 class Names:
+    """Gives each leaf the name under which the program holds it."""
+
     def __init__(self, registry: Registry, sites: Sites) -> None:
         self._registry = registry
         self._sites = sites
@@ -38,6 +41,10 @@ class Names:
     def need(self, leaf: Leaf) -> bool:
         return not leaf.name and leaf not in self._searched
 
+    def could_improve(self, leaves: Iterable[Leaf]) -> bool:
+        """Was a model of theirs named from inside, before its owner had a variable for it?"""
+        return any(leaf.model is not None and leaf.model.provisional for leaf in leaves)
+
     def search(self, frame: FrameType, missing: list[Leaf]) -> list[torch.optim.Optimizer]:
         """Name all that the stack can reach. Returns the optimizers that turned up on the way."""
         self._searched.update(missing)
@@ -47,7 +54,7 @@ class Names:
         for name, item in found:
             leaf = self._registry.known_leaf(item) if isinstance(item, torch.Tensor) else None
             if leaf is not None and not leaf.name:
-                leaf.name = name
+                leaf.name = name.removeprefix(_SELF)
         return [item for _, item in found if isinstance(item, torch.optim.Optimizer)]
 
     def add(self, modules: list[tuple[str, Module]], site: Site) -> None:
@@ -68,7 +75,9 @@ class Names:
         listed = {id(item) for items in hidden.values() for _, _, item in items}
         outermost.sort(key=lambda pair: id(pair[1]) in listed)
         for name, module in outermost:
-            model = self._models.setdefault(module, Model(name))
+            model = self._models.setdefault(module, Model("", provisional=True))
+            if model.provisional and not (model.name and name.startswith(_SELF)):
+                model.name, model.provisional = name.removeprefix(_SELF), name.startswith(_SELF)
             self._name_parameters(model, "", module, site)
             for path, holder, item in hidden[id(module)]:
                 if isinstance(item, Module):
@@ -87,18 +96,18 @@ class Names:
     def _name_parameters(
         self, model: Model, prefix: str, root: Module, site: Site, holder: str = ""
     ) -> None:
-        libraries: list[str] = []
+        owners: list[tuple[str, bool]] = []  # the modules around this one that are not PyTorch's
         for path, module in root.named_modules(prefix=prefix):
-            libraries = [outer for outer in libraries if _is_inside(path, outer)]
-            if _is_third_party(type(module).__module__):
-                libraries.append(path)
+            owners = [owner for owner in owners if _is_inside(path, owner[0])]
+            if not type(module).__module__.startswith("torch."):
+                owners.append((path, _is_third_party(type(module).__module__)))
             for shard, whole in private.gathered_twins(module):  # the two share one record
                 self._registry.bind(whole, self._registry.bind_leaf(shard, site))
             for name, parameter in private.own_parameters(module):
                 if parameter.is_leaf:
                     leaf = self._registry.leaf(parameter, site)
                     leaf.in_eval = not module.training and self._registry.trace.backward_calls > 0
-                    leaf.from_library = bool(libraries)
+                    leaf.from_library = bool(owners) and owners[-1][1]
                     self._name(
                         leaf, model, f"{path}.{name}".lstrip(".").replace("_orig_mod.", ""), holder
                     )
@@ -146,10 +155,10 @@ class Names:
                     if not str(name).startswith("_"):
                         nested += _contents(name, item, depth=2, objects=True)
                 elif name == "self":
-                    nested.append((type(item).__name__, item))
+                    nested.append((_SELF + type(item).__name__, item))
                 else:
                     yield name, item
-        yield from nested
+        yield from sorted(nested, key=lambda pair: pair[0].startswith(_SELF))
 
 
 @functools.cache
@@ -176,7 +185,7 @@ def _contents(name: str, item: Any, depth: int, objects: bool = False) -> list[t
     if kind in _BARREN:
         return []
     if issubclass(kind, _WANTED):
-        return [(name.removeprefix("self."), item)]
+        return [(name, item)]
     members: Any = ()
     if depth and issubclass(kind, dict):
         members = dict.items(item)

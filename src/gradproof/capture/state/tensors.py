@@ -12,7 +12,8 @@ from gradproof._torch import graph, private
 from gradproof._torch.graph import grad_fn
 from gradproof.source.sites import Site
 from gradproof.trace import optable
-from gradproof.trace.records import Cut, Leaf, Trace, Value, merge_cuts
+from gradproof.trace.records import Cut, LeafValue, Trace, Value, leaves_of, merge_cuts
+from gradproof.trace.training import Leaf
 
 MOST_LEAVES = 100_000
 
@@ -22,6 +23,8 @@ class TraceTooLarge(Exception):
 
 
 class TensorRef(weakref.ref[torch.Tensor]):
+    """A weak reference to a tensor, with what that tensor is now."""
+
     __slots__ = ("requires_grad", "seen", "value")
     value: Value
     requires_grad: bool
@@ -29,6 +32,8 @@ class TensorRef(weakref.ref[torch.Tensor]):
 
 
 class Registry:
+    """Finds the `Value` of a tensor, and the tensor of a `Leaf`."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.entries: dict[int, TensorRef] = {}
@@ -92,11 +97,11 @@ class Registry:
         self, tensor: torch.Tensor, site: Site, cuts: tuple[Cut, ...] = (), made_here: bool = False
     ) -> Value:
         leaf = self.known_leaf(tensor) or self._new_leaf(tensor, site, made_here)
-        value = Value(self.trace.tick(), optable.LEAF, site, _is_scalar(tensor))
+        value = LeafValue(self.trace.tick(), optable.LEAF, site, _is_scalar(tensor))
         value.leaf = leaf
         value.cuts = cuts
         leaf.trainable = value.in_graph = tensor.requires_grad
-        value.leaves = leaf.bit if value.in_graph else 0
+        leaf.stands_for = leaves_of(cuts)
         self.bind(tensor, value)
         self._follow(leaf, tensor)
         return value
@@ -110,8 +115,9 @@ class Registry:
         if len(self.trace.leaves) >= MOST_LEAVES:
             raise TraceTooLarge(f"more than {MOST_LEAVES:,} tensors require a gradient")
         leaf = Leaf(
-            bit=1 << len(self.trace.leaves),
+            index=len(self.trace.leaves),
             shape=shape_of(tensor),
+            dtype=str(tensor.dtype).removeprefix("torch."),
             is_parameter=isinstance(tensor, torch.nn.Parameter),
             trainable=tensor.requires_grad,
             made=site if made_here else None,
@@ -177,7 +183,7 @@ def link(value: Value, inputs: tuple[Value, ...]) -> None:
         leaves |= source.leaves
         if source.depth > depth:
             depth = source.depth
-        if source.cuts:
+        if source.cuts and source.cuts is not value.cuts:
             value.cuts = merge_cuts(value.cuts, source.cuts)
     value.leaves = leaves
     value.depth = depth + 1

@@ -6,7 +6,7 @@ import math
 import re
 import weakref
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,16 +37,17 @@ class _Snapshot:
 
 
 class WriteLog:
+    """The latest writes to each storage."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.by_storage: dict[int, deque[Write]] = {}
         self.shared: dict[int, Site] = {}  # storages that NumPy holds too, and since where
-        self.last = 0
         self.last_unversioned = 0
         self._snapshots: dict[int, dict[Region, _Snapshot]] = {}
 
     def log(self, storage: int, write: Write) -> None:
-        self.last = write.serial
+        write.step = write.step or self.trace.step
         if not storage:
             return
         history = self.by_storage.pop(storage, None) or deque(maxlen=_MOST_WRITES_EACH)
@@ -107,11 +108,17 @@ class WriteLog:
                 continue
             for name, saved in private.saved_tensors(node):
                 for write in self._after(value, saved):
-                    if write.versioned or name in _UNUSED_IN_TRAINING:
-                        continue
-                    if _overlaps(write.region, saved):
-                        found = Overwrite(write, write.site, value)
-                        self.trace.overwrites.setdefault(write.site, found)
+                    unused = name in _UNUSED_IN_TRAINING and private.is_training(node)
+                    if not (write.versioned or unused) and _overlaps(write.region, saved):
+                        self.spoils(write, value)
+
+    def spoils(self, write: Write, needed_by: Value) -> None:
+        """Keep one for each line, and prefer one that has changed something."""
+        known = self.trace.overwrites.get(write.site)
+        if known is None or (known.write is not None and not known.write.changed):
+            self.trace.overwrites[write.site] = Overwrite(
+                write, write.site, needed_by, "", write.step
+            )
 
     def explain(self, error: str, owners: dict[Any, Value], backward: Site) -> None:
         """Record the write behind PyTorch's in-place error."""
@@ -135,7 +142,7 @@ class WriteLog:
             oldest = min((value.serial for value in owners.values()), default=0)
             if tracked and (last := max(tracked, key=lambda w: w.serial)).serial >= oldest:
                 found = Overwrite(last, last.site, error=error)
-        self.trace.overwrites[found.site] = found
+        self.trace.overwrites[found.site] = replace(found, step=self.trace.step)
 
     def _versioned(self) -> list[Write]:
         return [w for history in self.by_storage.values() for w in history if w.versioned]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Protocol
 
+from gradproof.analysis.causes import is_ignored
 from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.rules import is_ignored
 from gradproof.analysis.rules.graph_cut import doubts
 from gradproof.report import Report
 from gradproof.runner.exchange import Doubt, Place, Plan, Probe, Reading, Record
@@ -35,10 +35,11 @@ class Watching:
         self._is_finishing = False
         self._watcher = Watcher(
             plan.steps,
-            lambda step: listener.progressed(f"step {step} of {plan.steps}"),
+            self._stepped,
             self._reported,
             eager=plan.eager,
             settings=plan.settings,
+            on_wait=listener.progressed,
         )
         self._watcher._trace.whole_script = True
         self._watcher._ends_program = not plan.keep_going
@@ -51,6 +52,10 @@ class Watching:
         trace.cut_short |= is_abrupt
         trace.whole_script = is_alone  # else the updates may well be another process's job
         self._watcher.stop(error)
+
+    def _stepped(self, step: int) -> None:
+        if step <= self._plan.steps:  # after that, the watcher says what it waits for
+            self._listener.progressed(f"step {step} of {self._plan.steps}")
 
     def _reported(self, report: Report) -> None:
         self._record.report = report

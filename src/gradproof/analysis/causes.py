@@ -1,0 +1,86 @@
+"""Chooses causes over their effects, among the claims that the user has not ruled out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from gradproof.analysis.claims import EVERYTHING, Claim, parameters_that
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.rules import RULES
+from gradproof.report import Finding
+from gradproof.source import syntax
+
+_IGNORE = re.compile(r"#\s*gradproof:\s*ignore(?:\[([^\]]*)\]|(?![\w\[]))")
+_SEVERITIES = ("error", "warning", "note")
+
+
+def choose(analysis: Analysis, keeps: Callable[[Finding], bool]) -> list[tuple[Claim, Finding]]:
+    """What to report, gravest first. A parameter is accounted for by the first rule that can."""
+    claims = [
+        replace(claim, rule=claim.rule or rule.name)
+        for rule in RULES.values()
+        for claim in rule.find(analysis)
+    ]
+    explained, chosen = 0, []
+    for claim in sorted(claims, key=lambda claim: claim.severity == "note"):
+        if not claim.stands_alone:
+            if explained == EVERYTHING or (claim.leaves and not claim.leaves & ~explained):
+                continue
+            claim.leaves &= ~explained
+        finding = _finding(analysis, claim)
+        if keeps(finding):
+            explained |= claim.explains | (claim.leaves if _accounts_for_them(claim) else 0)
+            # A comment says that the cause is meant, and then so are its effects.
+            chosen += [] if is_ignored(finding) else [(claim, finding)]
+    chosen.sort(key=lambda pair: _SEVERITIES.index(pair[0].severity))
+    return _one_per_line(chosen)
+
+
+def _accounts_for_them(claim: Claim) -> bool:
+    return claim.severity == "error" and not claim.stands_alone
+
+
+def _finding(analysis: Analysis, claim: Claim) -> Finding:
+    subject = f"{parameters_that(claim.leaves, claim.verb)} " if claim.verb else ""
+    return Finding(
+        claim.rule,
+        claim.severity,
+        subject + claim.message,
+        claim.fix,
+        claim.location,
+        analysis.names(claim.leaves),
+        claim.related,
+        claim.label,
+        claim.details,
+        claim.edits,
+        step=claim.step or analysis.trace.first_step,
+    )
+
+
+def _one_per_line(chosen: list[tuple[Claim, Finding]]) -> list[tuple[Claim, Finding]]:
+    """A second finding on a line is kept only if it is another fault, in another expression."""
+    kept: list[tuple[Claim, Finding]] = []
+    by_line: dict[tuple[str, int], list[Claim]] = {}
+    for claim, finding in chosen:
+        before = by_line.setdefault((claim.location.file, claim.location.line), [])
+        if all(finding.fails and _are_apart(claim, other) for other in before):
+            before.append(claim)
+            kept.append((claim, finding))
+    return kept
+
+
+def _are_apart(one: Claim, other: Claim) -> bool:
+    first, second = sorted((one.location, other.location), key=lambda where: where.column)
+    is_before = first.end_line == first.line and first.end_column <= second.column
+    return is_before and one.rule != other.rule and not one.leaves & other.leaves
+
+
+def is_ignored(finding: Finding) -> bool:
+    where = finding.location
+    return any(
+        match[1] is None or finding.rule in map(str.strip, match[1].split(","))
+        for comment in syntax.comments_on(where.file, where.line)
+        for match in _IGNORE.finditer(comment)
+    )

@@ -1,0 +1,38 @@
+"""The names under which a report shows parameters."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from gradproof.trace.training import Leaf, Model
+
+
+def name_all(leaves: Iterable[Leaf], trained: set[Model | None]) -> dict[Leaf, str]:
+    """Names as in `named_parameters()`, with the model's in front if several are trained."""
+    trained = trained - {None}
+    plain = trained if len(trained) == 1 else set()
+    names: dict[Leaf, str] = {}
+    owners: dict[str, list[object]] = {}  # the models, or loose leaves, that go by one name
+    taken: Counter[str] = Counter()
+    for leaf in leaves:
+        name = leaf.name or _from_source(leaf)
+        if leaf.model is not None and leaf.model not in plain:
+            namesakes = owners.setdefault(leaf.model.name, [])
+            if leaf.model not in namesakes:
+                namesakes.append(leaf.model)
+            name = f"{_numbered(leaf.model.name, namesakes.index(leaf.model))}.{name}"
+        names[leaf] = _numbered(name, taken[name])
+        taken[name] += 1
+    return names
+
+
+def _numbered(name: str, earlier: int) -> str:
+    """A variable that has held several things in turn: the second is `name#2`."""
+    return f"{name}#{earlier + 1}" if earlier else name
+
+
+def _from_source(leaf: Leaf) -> str:
+    site = leaf.made or leaf.first_use
+    kind = "parameter" if leaf.is_parameter else "tensor"
+    return f"{kind} {list(leaf.shape)}" + (f" of line {site.location.line}" if site else "")

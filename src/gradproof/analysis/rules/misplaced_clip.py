@@ -1,0 +1,108 @@
+"""Gradient clipping does not do what it is there for.
+
+The rule follows each gradient that is clipped, by PyTorch or by hand, to see whether a step then
+applies it. It reports clipping before backward or after the step, on no parameters (a generator
+that the optimizer has used up), on another model's, and on gradients that a GradScaler has not
+unscaled yet, which shrinks every update by the loss scale.
+
+Bad:
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    optimizer.zero_grad()
+    model(torch.randn(8, 4)).square().mean().backward()
+    optimizer.step()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # <- here
+```
+
+Fixed:
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    optimizer.zero_grad()
+    model(torch.randn(8, 4)).square().mean().backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+```
+
+Deliberate: a call that only measures the norm, with a limit of `inf`, is not reported; one after
+the step whose result is kept is a note.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from gradproof.analysis import fixes
+from gradproof.analysis.claims import Claim
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.places import at, inside_library
+from gradproof.source import syntax
+from gradproof.source.sites import Site
+from gradproof.trace.training import Clip
+
+_TWICE = 2  # once may be a batch without gradients
+_NO_LIMIT = 1e6
+_USELESS = "gradient clipping has no effect"
+
+
+def find(analysis: Analysis) -> Iterator[Claim]:
+    for clip in analysis.trace.clips.values():
+        if (clip.limit or 0) < _NO_LIMIT and (claim := _judge(analysis, clip)):
+            claim.leaves, claim.step = clip.leaves & analysis.has_gradient, clip.step
+            claim.related = inside_library(clip.site) if clip.site.third_party else []
+            yield claim
+
+
+def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
+    where, step = at(clip.site), _step_for(analysis, clip)
+    if clip.still_scaled >= _TWICE and clip.applied:
+        message = "gradients are clipped before they are unscaled"
+        label = "compares its limit with a gradient that is multiplied by the loss scale"
+        fix = "call scaler.unscale_(optimizer) before this line"
+        return Claim(
+            "error", where, message, label, fix, edits=fixes.unscale_before(clip.site, step)
+        )
+    if clip.applied or not analysis.trace.steps or _is_used_otherwise(analysis, clip):
+        return None
+    between = "clip between backward() and step()"
+    edits = fixes.move(clip.site, before=step) if step else []
+    if clip.too_late >= _TWICE:
+        is_kept = not isinstance(syntax.parent(syntax.node_at(clip.site.instruction)), ast.Expr)
+        only_measures = is_kept and clip.limit is not None
+        label = "a step has already applied these gradients"
+        fix = f"{between}, on the parameters that are about to step"
+        return Claim(
+            "note" if only_measures else "warning", where, _USELESS, label, fix, edits=edits
+        )
+    if not clip.given_tensors and clip.too_early >= _TWICE:
+        fix = "pass a list, or call parameters() again: a generator can be used only once"
+        return Claim("warning", where, _USELESS, "is given no parameters", fix)
+    if clip.cleared_unused >= _TWICE or (clip.too_early >= _TWICE and step is None):
+        label = "no step applies the gradients of these parameters after it"
+        fix = "clip the parameters of the optimizer that steps next"
+        return Claim("warning", where, _USELESS, label, fix)
+    if clip.too_early >= _TWICE and clip.leaves & analysis.has_gradient:
+        return Claim("warning", where, _USELESS, "there are no gradients yet", between, edits=edits)
+    return None
+
+
+def _step_for(analysis: Analysis, clip: Clip) -> Site | None:
+    return next((each.latest.site for each in analysis.stepped if each.leaves & clip.leaves), None)
+
+
+def _is_used_otherwise(analysis: Analysis, clip: Clip) -> bool:
+    """Do they wait for their optimizer's turn, or hand their gradients to master weights?"""
+    leaves = list(analysis.trace.each(clip.leaves))
+    waits = any(leaf.optimizers and not any(o.steps for o in leaf.optimizers) for leaf in leaves)
+    is_copied = analysis.stepped and any(leaf.updated and not leaf.optimizers for leaf in leaves)
+    return bool(waits or is_copied)

@@ -1,0 +1,100 @@
+"""Stand-ins for calls that only need to be noted: they pass everything through unchanged."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.fx
+from torch.compiler import is_compiling
+
+from gradproof._torch import private
+from gradproof._torch.operations import Op, tensors_in
+from gradproof._torch.patches import Patch
+from gradproof.capture.hooks.context import Context
+
+__tracebackhide__ = True  # pytest leaves these frames out
+_SCRIPTED = "code in TorchScript: only its parameters were checked"
+_ALIAS = Op("clone")
+
+# Is given the context, the calling frame, the call's result, and then its arguments.
+Note = Callable[..., None]
+
+
+def patches(context: Context) -> list[Patch]:
+    table: list[tuple[Any, Note]] = [
+        ((torch.Tensor, "as_subclass"), _recast),
+        ((torch.nn.Module, "__setattr__"), _set_on_module),
+        ((torch.set_grad_enabled, "__init__"), _switched),
+        ((torch.inference_mode, "__enter__"), _entered_inference),
+        ((torch.amp.GradScaler, "get_scale"), _asked_for_scale),
+        ((torch.fx.Graph, "create_node"), _traced),
+        *((at, _ran_script) for at in private.SCRIPT_CALLS),
+    ]
+    return [noting(context, at[0], at[1], note) for at, note in table if at]
+
+
+def noting(context: Context, owner: Any, name: str, note: Note) -> Patch:
+    def wrap(own: Any) -> Callable[..., Any]:
+        original = own or getattr(owner, name)
+
+        @functools.wraps(original)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if not is_compiling():
+                context.safely(
+                    functools.partial(note, **kwargs), context, sys._getframe(1), result, *args
+                )
+            return result
+
+        return stand_in
+
+    return Patch(owner, name, wrap)
+
+
+def _recast(
+    context: Context, frame: FrameType, result: Any, tensor: Any, *_: Any, **__: Any
+) -> None:
+    if context.is_recording():
+        context.recorder.record(_ALIAS, (tensor,), {}, context.recorder.sites.caller(frame), result)
+
+
+def _set_on_module(
+    context: Context, frame: FrameType, _: None, module: Any, name: str, value: Any
+) -> None:
+    if name == "requires_grad" and value is False:
+        recorder = context.recorder
+        site = recorder.sites.at(recorder.sites.caller(frame))
+        for parameter in module.parameters():
+            if parameter.is_leaf and parameter.requires_grad:
+                recorder.registry.leaf(parameter, site).flagged_frozen = site
+
+
+def _switched(context: Context, frame: FrameType, _: None, switch: Any, mode: bool) -> None:
+    context.recorder.cuts.switched(mode, context.recorder.sites.caller(frame))
+
+
+def _entered_inference(context: Context, frame: FrameType, _: None, switch: Any) -> None:
+    if switch.mode:
+        context.trace.inference_entered = context.recorder.sites.at(frame)
+
+
+def _asked_for_scale(context: Context, frame: FrameType, _: float, scaler: Any) -> None:
+    """A program that asks between backward and the step allows for the scale itself."""
+    if not context.asleep:
+        context.recorder.gradients.tell(context.recorder.gradients.ledger.unscaled)
+
+
+def _traced(context: Context, frame: FrameType, node: Any, graph: Any, *_: Any, **__: Any) -> None:
+    sites = context.recorder.sites
+    sites.fx_nodes.setdefault(graph, {})[node.name] = sites.at(frame).instruction
+
+
+def _ran_script(context: Context, frame: FrameType, result: Any, *args: Any, **kwargs: Any) -> None:
+    tensors = tensors_in([result, *args, *kwargs.values()])
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        context.recorder.look_away(_SCRIPTED)
