@@ -9,6 +9,7 @@ from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import at
 from gradproof.analysis.flow import flow
+from gradproof.analysis.terms import terms
 from gradproof.report import Finding, Parameter, ParameterState, Related, Report
 from gradproof.source.sites import Instruction
 from gradproof.trace.records import Cut, Trace, Value
@@ -37,6 +38,7 @@ def summarise(trace: Trace, keeps: Callable[[Finding], bool]) -> Report:
         script_error=trace.crash or None,
         incomplete=limits.why_incomplete(analysis),
         left_out=limits.left_out(analysis, accounted_for),
+        terms=terms(analysis),
     )
 
 
