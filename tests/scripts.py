@@ -58,12 +58,19 @@ def run_text(text, *options):
 
 
 def run_case(case):
-    if case.is_file():
-        return run_text(case.read_text())
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(case, folder, dirs_exist_ok=True)
-        marks = _strip_markers(Path(folder))
+        marks = copy_case(case, Path(folder))
         return run_folder(folder), marks
+
+
+def copy_case(case, folder):
+    """Put it in `folder` without its marks, and return those."""
+    folder.mkdir(exist_ok=True)
+    if case.is_file():
+        shutil.copy(case, folder / "train.py")
+    else:
+        shutil.copytree(case, folder, dirs_exist_ok=True)
+    return _strip_markers(folder)
 
 
 def _strip_markers(folder):

@@ -10,11 +10,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from gradproof.baseline import Baseline
 from gradproof.report import Finding, Report
 
 DEFAULT_STEPS = 10
 
-_KEYS = ("select", "ignore", "per-file-ignores", "steps", "untrained")
+_KEYS = ("select", "ignore", "per-file-ignores", "steps", "untrained", "baseline")
 # These complain that a parameter does not train. A wrong gradient is wrong whoever gets it.
 _STARVING_RULES = {"graph-cut", "discrete-op", "unused-parameter", "not-optimized", "zero-gradient"}
 
@@ -31,6 +32,7 @@ class Settings:
     steps: int | None = None
     untrained: tuple[str, ...] = ()
     folder: Path = Path()  # file patterns count from here
+    baseline: Baseline | None = None
 
     def with_flags(
         self, select: list[str] | None = None, ignore: list[str] | None = None
@@ -41,6 +43,17 @@ class Settings:
             chosen = replace(self, select=rule_names(select, "--select"), ignore=frozenset())
         return replace(chosen, ignore=chosen.ignore | rule_names(ignore or [], "--ignore"))
 
+    def with_baseline(self, file: str | None, flag: str, *folders: Path) -> Settings:
+        if file is None:
+            return self
+        try:
+            return replace(self, baseline=Baseline.read(Path(file), self.folder, *folders))
+        except ValueError as error:
+            raise SettingsError(f"{flag}: {error}") from None
+
+    def with_every_rule(self) -> Settings:
+        return replace(self, select=None, ignore=frozenset(), per_file_ignores={})
+
     def apply(self, report: Report) -> Report:
         """The report without the findings that the user has ruled out."""
         parameters = [
@@ -50,6 +63,8 @@ class Settings:
             for p in report.parameters
         ]
         findings = [finding for finding in report.findings if self.keeps(finding)]
+        if self.baseline is not None:
+            findings = self.baseline.excuse(findings)
         return replace(report, findings=findings, parameters=parameters)
 
     def keeps(self, finding: Finding) -> bool:
@@ -138,6 +153,10 @@ def _settings(table: Any, folder: Path) -> Settings:
     if not isinstance(per_file, dict):
         raise ValueError('per-file-ignores must be a table, such as {"old/*.py" = ["broadcast"]}')
 
+    baseline = table.get("baseline")
+    if not isinstance(baseline, str | None):
+        raise ValueError(f"baseline must be the name of a JSON report, not {baseline!r}")
+
     def rules(value: Any, key: str) -> frozenset[str]:
         return rule_names(_strings(value, key), key)
 
@@ -148,7 +167,7 @@ def _settings(table: Any, folder: Path) -> Settings:
         steps=steps,
         untrained=tuple(_strings(table.get("untrained", []), "untrained")),
         folder=folder,
-    )
+    ).with_baseline(baseline and str(folder / baseline), "baseline")
 
 
 def _strings(value: Any, key: str) -> list[str]:

@@ -144,3 +144,21 @@ def test_a_custom_backward_is_checked_in_a_fork_that_is_not_taken_for_the_script
     """)
     assert [rule for rule, _, _ in project.findings] == ["wrong-backward"]
     assert (project.report["steps"], project.report["incomplete"]) == (10, None)
+
+
+@pytest.mark.parametrize("send", [os.kill, pytest.param(os.killpg, marks=pytest.mark.slow)])
+def test_the_real_run_gets_a_signal_once_and_keeps_what_it_then_saves(project, send):
+    project.script("""\
+        import signal
+        def save(*_):
+            print("saving", file=open("saves.txt", "a"))
+            time.sleep(1)
+            sys.exit()
+        signal.signal(signal.SIGTERM, save)
+        train()
+    """)
+    running = project.start("--keep-going", "train.py")
+    project.wait_for("report.json")
+    send(running.pid, signal.SIGTERM)
+    assert running.wait(60) == 0
+    assert (project / "saves.txt").read_text() == "saving\n"

@@ -271,3 +271,11 @@ def test_a_notebook_that_fails_or_is_damaged_says_so(project):
     assert not (project / "later").exists()
     result = project.command("b.ipynb")
     assert (result.code, "is not a notebook that can be read" in result.err) == (2, True)
+
+
+@slow
+def test_a_rank_that_fails_in_the_real_run_does_not_wait_for_the_others(project):
+    project.script("train(12); assert os.environ['RANK'] == '0', 'only here'; time.sleep(3600)")
+    assert fresh(*torchrun(), *RUN, "--keep-going", "train.py", cwd=project.folder).code == 1
+    assert "only here" in project.report["script_error"]
+    assert sorted(path.name for path in project.folder.iterdir()) == ["report.json", "train.py"]

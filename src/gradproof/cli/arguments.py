@@ -98,6 +98,13 @@ def _add_script(run: argparse.ArgumentParser) -> None:
         action="store_true",
         help="settle doubtful cuts by running the script again, with their values changed",
     )
+    group = run.add_argument_group("fixing")
+    group.add_argument(
+        "--fix", action="store_true", help="make the mechanical edits that a second run proves"
+    )
+    group.add_argument(
+        "--diff", action="store_true", help="print those edits as a patch, and change nothing"
+    )
 
 
 def add_rule_flags(parser: argparse._ActionsContainer) -> None:
@@ -110,6 +117,9 @@ def add_rule_flags(parser: argparse._ActionsContainer) -> None:
 def _add_judging(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("findings")
     add_rule_flags(group)
+    group.add_argument(
+        "--baseline", metavar="REPORT", help="a saved JSON report, whose findings do not fail"
+    )
     group.add_argument(
         "--explain",
         action="append",

@@ -13,62 +13,9 @@ from rich.text import Text
 
 from gradproof import config
 from gradproof.cli.output import CommandError, Output, Stream
-from gradproof.report import Report, formats, json_file, wording
+from gradproof.report import Report, formats, json_file
 
-_EXIT_CODES = {
-    "clean": 0,
-    "findings": 1,
-    "internal-error": 2,
-    "script-failed": 3,
-    "incomplete": 3,
-    "nothing-watched": 3,
-}
 _DEMO = Path(__file__).parents[1] / "demo"
-
-
-def run(options: Namespace, stdout: Stream, stderr: Stream) -> int:
-    from gradproof.runner import run, script
-    from gradproof.runner.exchange import Plan
-    from gradproof.runner.files.store import left_behind
-    from gradproof.runner.ranks import Ranks
-
-    root, name = os.getcwd(), options.script[0]
-    target = script.choose(options.script, options.module, options.may_be_command)
-    is_file = isinstance(target, script.Script) and not target.module
-    near = [Path(name), Path(root)] if is_file else [Path(root)]
-    settings = config.load(*near).with_flags(options.select, options.ignore)
-    plan = Plan(
-        steps=options.steps or settings.steps or config.DEFAULT_STEPS,
-        settings=settings,
-        keep_going=options.keep_going,
-        eager=options.eager,
-        prove=options.prove,
-    )
-    ranks = Ranks(name)
-    output = Output(options, stdout, stderr)
-    for word in [name] if isinstance(target, script.Script) else options.script:
-        output.protect(word)
-    target.check()
-    output.divert_script()
-    if ranks.rank == 0:
-        output.remove_older()
-        for folder in left_behind(root):
-            stderr.say(f"another run, killed or still going, has set originals aside in {folder}")
-        if stderr.screen.width:
-            stderr.say(f"watching {name} for up to {wording.count(plan.steps, 'step')}")
-
-    def deliver(report: Report) -> int:
-        if ranks.rank != 0:  # it could not reach rank 0, and must not write over its report
-            output.rename_for(ranks.rank)
-        try:
-            if output.is_for_reading and options.output_format == "full":
-                stdout.write("\n")
-            return _deliver(settings.apply(report), root, options, output)
-        except CommandError as error:  # the script may still run, and other ranks wait for a code
-            stderr.error(str(error))
-            return 2
-
-    return run.run(target, plan, run.Audience(deliver, stderr.progress, stderr.error), ranks)
 
 
 def show(options: Namespace, stdout: Stream, stderr: Stream) -> int:
@@ -84,7 +31,9 @@ def show(options: Namespace, stdout: Stream, stderr: Stream) -> int:
         raise CommandError(f"cannot read {options.report}: {error.strerror}") from None
     except json_file.UnreadableReport as error:
         raise CommandError(f"cannot show {options.report}: {error}") from None
-    return _deliver(settings.apply(report), root or os.getcwd(), options, output)
+    root = root or os.getcwd()
+    settings = settings.with_baseline(options.baseline, "--baseline", Path(root))
+    return output.deliver(settings.apply(report), root)
 
 
 def rule(options: Namespace, stdout: Stream, stderr: Stream) -> int:
@@ -134,19 +83,10 @@ def demo(options: Namespace, stdout: Stream, stderr: Stream) -> int:
     return 0
 
 
-def _deliver(report: Report, root: str, options: Namespace, output: Output) -> int:
-    output.write(report, root)
-    stream = output.commentary
-    for name in options.explain:
-        try:
-            path = report.path(name)
-        except ValueError as error:
-            raise CommandError(f"--explain: {str(error).removeprefix('name: ')}") from None
-        stream.write(f"\n{formats.path_text(path, stream.screen, root)}\n")
-    if options.exit_zero and report.status == "findings":
-        is_whole = report.script_error is None and report.incomplete is None
-        return 0 if is_whole else _EXIT_CODES["script-failed"]
-    return _EXIT_CODES[report.status]
+def run(options: Namespace, stdout: Stream, stderr: Stream) -> int:
+    from gradproof.cli.running import RunCommand  # the other commands start faster without it
+
+    return RunCommand(options, stdout, stderr).run()
 
 
 COMMANDS = {"run": run, "show": show, "rule": rule, "demo": demo}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import shutil
 import sys
 import tempfile
 import time
@@ -19,7 +18,16 @@ from gradproof.analysis.rules import rule_docs
 from gradproof.report import Report, formats
 from gradproof.report.terminal import text
 from gradproof.report.terminal.screen import PLAIN, Screen
+from gradproof.runner.files.atomic import replace_file
 
+_EXIT_CODES = {
+    "clean": 0,
+    "findings": 1,
+    "internal-error": 2,
+    "script-failed": 3,
+    "incomplete": 3,
+    "nothing-watched": 3,
+}
 _PATIENCE = 2.0  # seconds of silence before a line of progress
 
 
@@ -50,7 +58,9 @@ class Stream:
             self._file.close()
 
     def write(self, text: str, encoding: str | None = None) -> None:
-        content = text.encode(encoding or self._file.encoding, "backslashreplace")
+        self.write_bytes(text.encode(encoding or self._file.encoding, "backslashreplace"))
+
+    def write_bytes(self, content: bytes) -> None:
         try:
             self._file.buffer.write(content)
             self._file.flush()
@@ -83,6 +93,7 @@ class Output:
     """Puts reports where the options ask for them."""
 
     def __init__(self, options: argparse.Namespace, stdout: Stream, stderr: Stream) -> None:
+        self._options = options
         self._format: str = options.output_format
         self._verbose: bool = options.verbose
         self._name: str | None = options.output_file
@@ -91,6 +102,7 @@ class Output:
         self.is_for_reading = self.file is None and self._format in formats.HUMAN_FORMATS
         self.commentary = stdout if self.is_for_reading else stderr
         self._has_printed = False
+        self._said: set[object] = set()
         self._mode: int | None = None  # of an older file
 
     def protect(self, source: str) -> None:
@@ -107,9 +119,9 @@ class Output:
         if self.file is None and not self.is_for_reading:
             os.dup2(2, 1)
 
-    def remove_older(self) -> None:
+    def remove_older(self, baseline: Path | None) -> None:
         """If this run is killed, an earlier run's report must not pass for its own."""
-        if self.file is not None and self.file.is_file():
+        if self.file and self.file.is_file() and not (baseline and self.file.samefile(baseline)):
             self._mode = self.file.stat().st_mode
             try:
                 self.file.unlink()
@@ -123,12 +135,24 @@ class Output:
             self.file = self.file.with_stem(self.file.stem + tag)
             self._name = str(self.file)
 
+    def deliver(self, report: Report, root: str) -> int:
+        """Write the report and what `--explain` asks for. Returns the exit code."""
+        self.write(report, root)
+        stream = self.commentary
+        for name in self._options.explain:
+            try:
+                path = report.path(name)
+            except ValueError as error:
+                raise CommandError(f"--explain: {str(error).removeprefix('name: ')}") from None
+            stream.write(f"\n{formats.path_text(path, stream.screen, root)}\n")
+        if self._options.exit_zero and report.status == "findings":
+            is_whole = report.script_error is None and report.incomplete is None
+            return 0 if is_whole else _EXIT_CODES["script-failed"]
+        return _EXIT_CODES[report.status]
+
     def write(self, report: Report, root: str) -> None:
         """A second report replaces the first in a file. On stdout it adds only what went wrong."""
-        screen = self._stdout.screen if self.file is None else PLAIN
-        content = formats.document(
-            report, self._format, root, screen, verbose=self._verbose, rules=rule_docs()
-        )
+        content = self._document(report, root)
         if self.file is not None:
             self._save(self.file, content, report, root)
         elif not self._has_printed:
@@ -140,9 +164,27 @@ class Output:
             self._stderr.say(f"wrote {self._name}")
         self._has_printed = True
 
+    def update(self, report: Report, root: str) -> None:
+        """A guarded run goes on: each new finding is said now, and the file is written again."""
+        for finding in report.findings:
+            if finding.fails and (key := (finding.rule, finding.location)) not in self._said:
+                self._said.add(key)
+                self._stderr.write(formats.finding_text(finding, report, self._stderr.screen, root))
+        if self.file is not None and not _is_device(self.file):
+            self._save(self.file, self._document(report, root), report, root)
+
+    def _document(self, report: Report, root: str) -> str:
+        screen = self._stdout.screen if self.file is None else PLAIN
+        return formats.document(
+            report, self._format, root, screen, verbose=self._verbose, rules=rule_docs()
+        )
+
     def _save(self, file: Path, content: str, report: Report, root: str) -> None:
         try:
-            _replace(file, content.encode(), self._mode)
+            if _is_device(file):
+                file.write_bytes(content.encode())
+            else:
+                replace_file(file, content.encode(), self._mode)
         except OSError as error:  # the run may have taken an hour, so its report is not dropped
             self._stderr.write(formats.document(report, "full", root, self._stderr.screen))
             raise CommandError(f"could not write {self._name}: {error.strerror}") from None
@@ -170,23 +212,3 @@ def _writable(name: str | None) -> Path:
 
 def _is_device(file: Path) -> bool:
     return file.exists() and not file.is_file()
-
-
-def _replace(file: Path, content: bytes, mode: int | None) -> None:
-    """A reader sees the old file or the whole new one, never a part."""
-    if _is_device(file):
-        file.write_bytes(content)
-        return
-    draft = file.with_name(f".gradproof-{os.urandom(6).hex()}.tmp")
-    try:
-        with draft.open("xb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        if file.exists():
-            shutil.copymode(file, draft)
-        elif mode is not None:
-            draft.chmod(mode)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)

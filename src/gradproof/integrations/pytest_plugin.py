@@ -25,6 +25,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="watch every test, and fail those in which a gradient breaks",
     )
+    parser.getgroup("gradproof").addoption(
+        "--gradproof-baseline",
+        metavar="REPORT",
+        help="a saved JSON report, whose findings fail no test",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -49,7 +54,9 @@ class _TestWatcher:
         from gradproof.config import SettingsError, load
 
         try:
-            return load(self._config.rootpath)
+            root, baseline = self._config.rootpath, self._config.getoption("gradproof_baseline")
+            file = baseline and str(self._config.invocation_params.dir / baseline)
+            return load(root).with_baseline(file, "--gradproof-baseline", root)
         except SettingsError as error:
             raise pytest.UsageError(f"gradproof: {error}") from None
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from gradproof.report import ci, json_file
-from gradproof.report.model import GradientPath, Report
+from gradproof.report.model import Finding, GradientPath, Report
 from gradproof.report.paths import shorten
 from gradproof.report.terminal.screen import PLAIN, Screen
-from gradproof.report.terminal.text import concise, full, gradient_path
+from gradproof.report.terminal.text import concise, finding_lines, full, gradient_path
 
 HUMAN_FORMATS = ("full", "concise")
 FORMATS = (*HUMAN_FORMATS, "json", "html", "sarif", "github")
@@ -48,6 +48,11 @@ def document(
 def text(report: Report, screen: Screen = PLAIN, *, verbose: bool = False) -> str:
     """The full format, as the library prints it."""
     return screen.paint(full(shorten(report), screen, verbose, "see report.findings")).rstrip("\n")
+
+
+def finding_text(finding: Finding, report: Report, screen: Screen, root: str) -> str:
+    """One finding of the report, as the full format shows it."""
+    return screen.paint(finding_lines(shorten(finding, root), report, screen, False))
 
 
 def path_text(path: GradientPath, screen: Screen = PLAIN, root: str | None = None) -> str:

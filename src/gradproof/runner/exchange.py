@@ -56,7 +56,9 @@ class Plan:
     is_trial: bool = False  # this run is our own: it is silent, and leaves nothing behind
     eager: bool = False
     prove: bool = False
+    guard: bool = False  # only with `keep_going`
     probe: Probe | None = None
+    sources: dict[str, bytes] = field(default_factory=dict)  # run in place of these files
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,7 @@ class Record:
     has_seen_enough: bool = False  # it made its report before the script ended
     error: str | None = None
     broken_off: str | None = None
+    has_compiled: bool = False
     is_parked: bool = False  # its buffers are flushed, and it waits to be killed
     doubts: list[Doubt] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)

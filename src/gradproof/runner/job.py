@@ -66,13 +66,17 @@ class Job:
         self._processes.close()
         shutil.rmtree(self._exchange.folder, ignore_errors=True)
 
-    def wait(self, until: Callable[[], object], seconds: float = math.inf) -> None:
+    def wait(self, until: Callable[[], object], seconds: float = math.inf) -> bool:
+        """Returns whether `until` came true in time."""
         deadline = time.monotonic() + seconds
         self._look()
-        while not until() and time.monotonic() < deadline:
+        while not until():
+            if time.monotonic() > deadline:
+                return False
             quiet = time.monotonic() - self.last_news
             time.sleep(min(0.005 + quiet / 20, 0.1))
             self._look()
+        return True
 
     def _look(self) -> None:
         if not self.was_stopped:  # before the records, which are then final
@@ -85,6 +89,9 @@ class Job:
     def progress(self) -> str:
         return next((r.progress for r in self.records if r.progress and r.report is None), "")
 
+    def is_ready(self) -> bool:
+        return self.has_ended() or self._has_seen_enough()
+
     def has_ended(self) -> bool:
         """By itself. What a shell script has put in the background still belongs to it."""
         if self.exit_code is None:
@@ -94,7 +101,7 @@ class Job:
         left = [p for p in self._processes.descendants() if _is_alive(p)]
         return not left or self._are_idle(left)
 
-    def has_seen_enough(self) -> bool:
+    def _has_seen_enough(self) -> bool:
         """One process has, and the others have too, or are not worth waiting for."""
         done = [record for record in self.records if record.has_seen_enough]
         quiet = time.monotonic() - self.last_news

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gradproof.report import Finding, Report
-from gradproof.runner.exchange import Place, Plan, Probe, Reading, Record
+from gradproof.runner.exchange import Place, Probe, Reading, Record
 
 MOST_CUTS = 8  # each costs one run, after two plain ones
 
@@ -26,7 +26,7 @@ _SEVERAL = "doubtful cuts: --prove can't run a job of several processes again"
 def prove(
     report: Report,
     records: list[Record],
-    trial: Callable[[Plan], list[Record]],
+    trial: Callable[[Probe], list[Record]],
     progress: Callable[[str], None],
 ) -> Report:
     """The report, with its doubtful findings upgraded, dropped, or given a measurement."""
@@ -44,8 +44,8 @@ def prove(
 
     def rerun(place: Place | None) -> list[Reading]:
         progress(f"proving: run {next(runs)} of {len(candidates) + 2}")
-        plan = Plan(probe=Probe(report.backward_calls, place))
-        return [reading for record in trial(plan) for reading in record.readings]
+        records = trial(Probe(report.backward_calls, place))
+        return [reading for record in records for reading in record.readings]
 
     plain = rerun(None)
     obstacle = _UNRUNNABLE if not plain else _UNREPEATABLE if plain != rerun(None) else None

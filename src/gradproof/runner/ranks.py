@@ -24,6 +24,7 @@ from gradproof.runner.placement import Placement, is_running, number
 # Seconds to wait for a rank to start, if the launcher says that there is one, and if it doesn't.
 _FOR_ANNOUNCED, _FOR_UNANNOUNCED = 30.0, 5.0
 _FOR_OTHER_MACHINE = 600.0  # for a message from a process that we can't see
+_BETWEEN_LOOKS = 0.5  # for a call; a week's run must not load a shared disk
 _JOB_VARIABLES = (
     "MASTER_ADDR MASTER_PORT TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT "
     "SLURM_JOB_ID SLURM_STEP_ID PMIX_NAMESPACE WORLD_SIZE"
@@ -37,7 +38,7 @@ class Ranks:
         """`name` tells this job from another in the same folder. With None it stays alone."""
         placement = Placement.of_environment() if name else Placement()
         self.rank, self._world = placement.rank or 0, placement.world
-        self._is_one_of_many = placement.rank is not None and placement.world != 1
+        self.is_one_of_many = placement.rank is not None and placement.world != 1
         job = [name, *map(os.environ.get, _JOB_VARIABLES.split())]
         self._key = hashlib.sha256(json.dumps(job).encode()).hexdigest()[:16]
         self._board: _Folder | _Store | None = None
@@ -45,10 +46,10 @@ class Ranks:
         self._partners: list[int] | None = None  # rank 0 knows them after the first meeting
         self._meetings = 0
         self._patience = _FOR_ANNOUNCED if self._world else _FOR_UNANNOUNCED
-        self._started = time.monotonic()
+        self._started = self._looked = time.monotonic()
 
     def join(self) -> None:
-        if self._is_one_of_many:
+        if self.is_one_of_many:
             has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
             is_spread = has_store and number("LOCAL_WORLD_SIZE") != self._world
             self._board = _Store(self._key) if is_spread else _Folder(self._key)
@@ -58,19 +59,31 @@ class Ranks:
         if self._board is not None:
             self._board.remove(f"rank-{self.rank}")
             if self.rank == 0:
-                self._board.remove(f"{self._me['id']}-ready")
-                self._board.remove(f"{self._me['id']}-failed")
+                for news in ("ready", "failed", "call"):
+                    self._board.remove(f"{self._me['id']}-{news}")
             self._board.close()
             self._board = None
 
-    def announce(self, news: str) -> None:
+    def announce(self, news: str, value: int = 1) -> None:
         """Tell every rank that some rank is "ready", or has "failed"."""
-        if first := self._member(0):
-            self._post(f"{first['id']}-{news}", True)
+        if (first := self._member(0)) and self.has_heard(news) < value:
+            self._post(f"{first['id']}-{news}", value)
 
-    def has_heard(self, news: str) -> bool:
+    def has_heard(self, news: str) -> int:
         first = self._member(0)
-        return bool(first and self._read(f"{first['id']}-{news}"))
+        return int(first and self._read(f"{first['id']}-{news}") or 0)
+
+    def call(self) -> None:
+        """Ask the others to come to the meeting that this rank is in."""
+        self.announce("call", self._meetings)
+
+    def is_called(self) -> bool:
+        """To the next meeting. If rank 0 has gone, that is where a rank finds out."""
+        if self._board is None or time.monotonic() < self._looked + _BETWEEN_LOOKS:
+            return False
+        self._looked = time.monotonic()
+        is_orphan = self._meetings > 0 and self._member(0) is None
+        return is_orphan or self.has_heard("call") > self._meetings
 
     def meet(
         self, message: Any, answer: Callable[[list[Any]], Any], idle: Callable[[], None]

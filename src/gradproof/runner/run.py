@@ -7,59 +7,37 @@ thread that never ends), this process is left to put files back, to report, and 
 from __future__ import annotations
 
 import dataclasses
-import os
 import signal
 import socket
-import threading
 import time
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from gradproof.report import Report, Restored, json_file
-from gradproof.runner.exchange import Plan, Record
+from gradproof.report import Report, json_file
+from gradproof.runner import signals
+from gradproof.runner.audience import Audience
+from gradproof.runner.exchange import Plan
 from gradproof.runner.job import Job
-from gradproof.runner.merge import first_error, merge
-from gradproof.runner.prove import prove
+from gradproof.runner.outcome import Outcome, records_of, report_of
 from gradproof.runner.ranks import Ranks
 from gradproof.runner.script import Command, Script
+from gradproof.runner.trials import Trials
 
-_ENDING = ("SIGINT", "SIGTERM", "SIGHUP")
-_PASSED_ON = ("SIGUSR1", "SIGUSR2")  # schedulers send these to ask for a checkpoint
 _FOR_THIS_RANK = 120.0  # seconds without news, once another rank is ready
 _AFTER_FAILURE = 3.0  # seconds to notice by itself that another rank has gone
-
-
-@dataclass(frozen=True)
-class Audience:
-    """Where a run's words go."""
-
-    deliver: Callable[[Report], int]  # returns the exit code; a later report replaces an earlier
-    progress: Callable[[str], None]
-    warn: Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one command knows of its own job. Under a launcher, rank 0 gets one from each rank."""
-
-    records: list[Record]
-    failure: str | None = None  # how the first process ended, if badly
-    interruption: str | None = None
-    restored: list[Restored] = field(default_factory=list)
-    not_restored: list[str] = field(default_factory=list)
+_FAILED = 3  # the exit code of a rank that fails while others go on
+_STILL_GOING = "the run was still going when this was written"
 
 
 def run(target: Script | Command, plan: Plan, audience: Audience, ranks: Ranks) -> int:
     """Run `target`, deliver its report, and return the exit code."""
-    with Job(target, plan) as job:
-        running = _Run(target, plan, audience, ranks, job)
-        with _catching(running.signalled):
+    with signals.witness() as was_broadcast, Job(target, plan) as job:
+        course = (_WholeRun if plan.keep_going else _ShortRun)(target, plan, audience, ranks, job)
+        with signals.catching(lambda number: course.signalled(number, was_broadcast)):
             try:
                 ranks.join()
-                return running.let_it_run() if plan.keep_going else running.check()
+                return course.follow()
             finally:
                 ranks.leave()
 
@@ -72,159 +50,145 @@ def report_on(target: Script | Command, plan: Plan) -> Report:
         reports.append(report)
         return 0
 
-    run(target, plan, Audience(keep, lambda _: None, warnings.warn), Ranks(None))
+    run(target, plan, Audience(keep), Ranks(None))
     return reports[-1]
 
 
-def trial(target: Script | Command, plan: Plan, until: Callable[[], bool]) -> list[Record]:
-    """Run `target` once more, in silence, and leave no trace. `until` can end it early."""
-    with Job(target, replace(plan, is_trial=True, keep_going=False)) as job:
-        job.wait(lambda: job.has_seen_enough() or job.has_ended() or until())
-        job.stop()
-        job.undo_files()
-        return job.records
-
-
 class _Run:
-    """The course of one command."""
+    """What the two kinds of run share."""
 
     def __init__(
         self, target: Script | Command, plan: Plan, audience: Audience, ranks: Ranks, job: Job
     ) -> None:
-        self._target, self._plan, self._audience = target, plan, audience
-        self._ranks, self._job = ranks, job
-        self._started = time.monotonic()
+        self._plan, self._audience, self._ranks, self._job = plan, audience, ranks, job
+        self._trials = Trials(target, audience, lambda: self._signal, not ranks.is_one_of_many)
         self._signal: str | None = None
         self._progress = ""
+        self._outcomes: dict[int, Outcome] = {}  # rank 0 has the latest of each rank
         self._delivered: Report | None = None
         self._code = 0
 
-    def signalled(self, number: signal.Signals) -> None:
-        if number.name in _ENDING:
+    def signalled(self, number: signal.Signals, was_broadcast: Callable[[], bool]) -> None:
+        is_ending = number.name in signals.ENDING
+        if is_ending:
             self._signal = number.name
-        is_ours_to_handle = number.name in _ENDING and not self._plan.keep_going
-        if not is_ours_to_handle and not (number == signal.SIGINT and _is_in_foreground()):
+        if not was_broadcast() and (self._plan.keep_going or not is_ending):
             self._job.forward(number)
 
-    def check(self) -> int:
-        """The first steps only. A program that is cut short leaves files as they were."""
+    def _show_progress(self) -> None:
+        if self._job.progress != self._progress:
+            self._progress = self._job.progress
+            if self._progress and self._ranks.rank == 0:
+                self._audience.progress(self._progress)
+
+    def _share(self, outcome: Outcome, idle: Callable[[], None]) -> tuple[int, bool]:
+        """Meet the other ranks. Returns the exit code so far, and whether it is the last word."""
+        message = dataclasses.asdict(replace(outcome, rank=self._ranks.rank))
+        code, is_final = self._ranks.meet(message, self._hear, idle)
+        return code, is_final
+
+    def _hear(self, messages: list[Any]) -> tuple[int, bool]:
+        present = [json_file.decode(Outcome, message) for message in messages]
+        self._outcomes.update({outcome.rank: outcome for outcome in present})
+        outcomes, own = list(self._outcomes.values()), present[0]
+        report = report_of(outcomes)
+        is_final = all(outcome.is_over for outcome in present) or _must_leave(own)
+        if self._plan.guard:
+            self._audience.update(replace(report, incomplete=report.incomplete or _STILL_GOING))
+        for failure in (failure for outcome in present for failure in outcome.not_restored):
+            self._audience.warn(f"could not put back {failure}")
+        if is_final and own.is_over:  # a trial can't be undone while the real run writes
+            report = self._trials.refine(report, records_of(outcomes), self._plan)
+        is_due = all(o.is_ready for o in present) and not (self._plan.guard or self._plan.prove)
+        if (is_final or is_due) and report != self._delivered:
+            self._delivered, self._code = report, self._audience.deliver(report)
+        return self._code, is_final
+
+
+class _ShortRun(_Run):
+    """The first steps only. A program that is cut short leaves files as they were."""
+
+    def follow(self) -> int:
         job = self._job
-        job.wait(lambda: self._signal or self._is_ready() or self._is_called_off())
+        job.wait(self._is_time_to_stop)
         has_ended = job.has_ended() and not self._signal
         if has_ended and job.exit_code or self._signal:
             self._ranks.announce("failed")
         self._ranks.announce("ready")
         was_killed = (job.exit_code or 0) < 0
-        if self._meet(was_killed or not has_ended, any):
+        if self._ranks.meet(was_killed or not has_ended, any, self._idle):
             job.stop()
             outcome = self._undo()
         else:
             job.keep_files()
-            outcome = self._outcome()
-        return self._conclude(outcome, is_final=True)
+            outcome = Outcome.of(job, self._signal)
+        return self._share(outcome, self._idle)[0]
 
-    def let_it_run(self) -> int:
-        """The user's real run: it is reported on, and never ended by us."""
-        job = self._job
-        job.wait(self._is_ready)
-        job.release()
-        if not self._plan.prove:  # a trial can't be undone while the real run writes
-            self._conclude(self._outcome(), is_final=False)
-        job.wait(job.has_ended)
-        job.keep_files()
-        return self._conclude(self._outcome(), is_final=True)
-
-    def _is_ready(self) -> bool:
-        job = self._job
-        if job.progress != self._progress:
-            self._progress = job.progress
-            if self._progress and self._ranks.rank == 0:
-                self._audience.progress(self._progress)
-        return job.has_ended() or job.has_seen_enough()
+    def _is_time_to_stop(self) -> bool:
+        self._show_progress()
+        return bool(self._signal) or self._job.is_ready() or self._is_called_off()
 
     def _is_called_off(self) -> bool:
         """By another rank, which this one may be waiting for in a collective."""
         quiet = time.monotonic() - self._job.last_news
-        return (quiet > _AFTER_FAILURE and self._ranks.has_heard("failed")) or (
-            quiet > _FOR_THIS_RANK and self._ranks.has_heard("ready")
-        )
+        limits = {"failed": _AFTER_FAILURE, "ready": _FOR_THIS_RANK}
+        return any(quiet > limit and self._ranks.has_heard(news) for news, limit in limits.items())
 
-    def _meet(self, message: Any, answer: Callable[[list[Any]], Any]) -> Any:
-        def idle() -> None:
-            if self._signal:
-                self._ranks.announce("failed")
-
-        return self._ranks.meet(message, answer, idle)
+    def _idle(self) -> None:
+        if self._signal:
+            self._ranks.announce("failed")
 
     def _undo(self) -> Outcome:
         """Of ranks that have touched the same file, the first has the original."""
         host = socket.gethostname()
         touched = {f"{host}:{o.path}": o.touched for o in self._job.originals().values()}
-        first = self._meet(touched, _earliest_of_shared)
+        first = self._ranks.meet(touched, _earliest_of_shared, self._idle)
         others = [
             name.partition(":")[2] for name, at in touched.items() if first.get(name, at) < at
         ]
         undone = self._job.undo_files(others)
-        return replace(self._outcome(), restored=undone.restored, not_restored=undone.failures)
-
-    def _outcome(self) -> Outcome:
-        job, failure = self._job, None
-        has_reported = any(record.has_seen_enough for record in job.records)
-        signalled = None if has_reported else self._signal
-        if (code := job.exit_code or 0) < 0:
-            name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-            if name in _ENDING:
-                signalled = name
-            else:
-                failure = f"the program was killed by {name}\n"
-        elif code and not self._signal:
-            failure = first_error(job.records) or f"the program exited with code {code}\n"
-        elif code:
-            signalled = self._signal
-        elif job.was_stopped:
-            failure = first_error([record for record in job.records if record.pid == job.pid])
-        return Outcome(
-            job.records, failure, signalled and f"the run was interrupted by {signalled}"
-        )
-
-    def _conclude(self, outcome: Outcome, is_final: bool) -> int:
-        def deliver(messages: list[Any]) -> int:
-            outcomes = [json_file.decode(Outcome, message) for message in messages]
-            for failure in (failure for each in outcomes for failure in each.not_restored):
-                self._audience.warn(f"could not put back {failure}")
-            report = _report(outcomes)
-            if self._plan.prove and is_final:
-                report = self._prove(report, [r for each in outcomes for r in each.records])
-            if report != self._delivered:
-                self._delivered, self._code = report, self._audience.deliver(report)
-            return self._code
-
-        return int(self._meet(dataclasses.asdict(outcome), deliver))
-
-    def _prove(self, report: Report, records: list[Record]) -> Report:
-        patience = 60 + 3 * (time.monotonic() - self._started)
-
-        def rerun(plan: Plan) -> list[Record]:
-            deadline = time.monotonic() + patience
-            if self._signal:
-                return []
-            return trial(
-                self._target, plan, lambda: bool(self._signal) or time.monotonic() > deadline
-            )
-
-        return prove(report, records, rerun, self._audience.progress)
+        outcome = Outcome.of(self._job, self._signal)
+        return replace(outcome, restored=undone.restored, not_restored=undone.failures)
 
 
-def _report(outcomes: list[Outcome]) -> Report:
-    report = merge([record for outcome in outcomes for record in outcome.records])
-    failures = [report.script_error, *(outcome.failure for outcome in outcomes)]
-    interruption = next(filter(None, (outcome.interruption for outcome in outcomes)), None)
-    return replace(
-        report,
-        script_error=next(filter(None, failures), None),
-        incomplete=interruption or report.incomplete,
-        restored=[restored for outcome in outcomes for restored in outcome.restored],
-    )
+class _WholeRun(_Run):
+    """The user's real run: it is reported on, and never ended by us.
+
+    The ranks meet whenever one has news. One that has finished stays for the others' sake, because
+    a launcher takes its exit code for a reason to kill them.
+    """
+
+    _is_ready = False
+    _told: tuple[bool, bool, frozenset[object]] = (False, False, frozenset())
+
+    def follow(self) -> int:
+        job = self._job
+        while True:
+            job.wait(lambda: self._state() != self._told or self._ranks.is_called())
+            self._told = is_ready, is_over, _ = self._state()
+            outcome = replace(Outcome.of(job, self._signal), is_ready=is_ready, is_over=is_over)
+            code, is_final = self._share(outcome, self._ranks.call)
+            if is_final or _must_leave(outcome):
+                job.wait(job.has_ended)
+                job.keep_files()
+                return code if is_final else code or _FAILED
+
+    def _state(self) -> tuple[bool, bool, frozenset[object]]:
+        """What the others are told of, whenever it changes."""
+        job = self._job
+        self._show_progress()
+        if not self._is_ready and job.is_ready():
+            self._is_ready = True
+            if not self._plan.guard:
+                job.release()
+        reports = [record.report for record in job.records if record.report and self._plan.guard]
+        found = {(f.rule, f.fails, f.location) for report in reports for f in report.findings}
+        return self._is_ready, job.has_ended(), frozenset(found)
+
+
+def _must_leave(outcome: Outcome) -> bool:
+    """A launcher has to learn of a failure at once, to end or restart the other ranks."""
+    return outcome.is_over and bool(outcome.failure or outcome.interruption)
 
 
 def _earliest_of_shared(touched: list[dict[str, float]]) -> dict[str, float]:
@@ -233,26 +197,3 @@ def _earliest_of_shared(touched: list[dict[str, float]]) -> dict[str, float]:
         for name, at in each.items():
             times.setdefault(name, []).append(at)
     return {name: min(all_times) for name, all_times in times.items() if len(all_times) > 1}
-
-
-@contextmanager
-def _catching(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
-    """A signal must not end this process while the user's files are set aside."""
-    numbers = [getattr(signal, name) for name in _ENDING + _PASSED_ON if hasattr(signal, name)]
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in numbers:
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):  # as under nohup
-                previous[number] = signal.signal(number, lambda n, _: handle(signal.Signals(n)))
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-def _is_in_foreground() -> bool:
-    """The terminal then sends its Ctrl-C to the program too."""
-    with suppress(OSError, AttributeError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False

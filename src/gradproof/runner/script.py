@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import importlib.machinery
 import importlib.util
+import io
 import os
 import runpy
 import shutil
@@ -104,7 +105,7 @@ def _put_first(folder: str) -> None:
 def _execute(path: str, main: ModuleType) -> None:
     main.__file__ = path
     main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
-    with open(path, "rb") as file:
+    with io.open_code(path) as file:
         code = compile(file.read(), path, "exec", dont_inherit=True)
     exec(code, vars(main))
 

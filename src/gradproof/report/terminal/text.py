@@ -31,7 +31,7 @@ def full(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> Iter
     """Tracebacks, findings, the tables, and last the verdict, where the eye lands."""
     yield from tracebacks(report, screen)
     for finding in wording.listed(report, verbose):
-        yield from _finding(finding, report, screen, verbose)
+        yield from finding_lines(finding, report, screen, verbose)
         yield Text()
     report = module_groups.with_readable_names(report)
     rows = 60 if verbose else 12
@@ -123,7 +123,9 @@ def _title(finding: Finding, screen: Screen) -> Text:
     return name + Text(": ")
 
 
-def _finding(finding: Finding, report: Report, screen: Screen, verbose: bool) -> Iterator[Text]:
+def finding_lines(
+    finding: Finding, report: Report, screen: Screen, verbose: bool
+) -> Iterator[Text]:
     hunks = diff(finding.edits)
     numbers = [finding.location.end_line, *(ln.number or 0 for h in hunks for ln in h.lines)]
     gutter = len(str(max(numbers)))

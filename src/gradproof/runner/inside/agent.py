@@ -21,6 +21,7 @@ from gradproof.report import Report
 from gradproof.runner.exchange import VARIABLE, Exchange, Record
 from gradproof.runner.files.originals import Originals
 from gradproof.runner.files.writers import Writers
+from gradproof.runner.inside import overlay
 from gradproof.runner.inside.endings import Endings
 from gradproof.runner.inside.stopping import Stopper, flush_streams
 from gradproof.runner.placement import Placement, is_running
@@ -65,6 +66,8 @@ class Agent:
         self._is_silent = False  # the command does not hear of this process
 
     def start(self) -> None:
+        if self._plan.sources:
+            overlay.install(self._plan.sources)
         if not self._plan.keep_going:
             self._writers.install()
         self.endings.install()

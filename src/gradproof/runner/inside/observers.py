@@ -59,6 +59,7 @@ class Watching:
 
     def _reported(self, report: Report) -> None:
         self._record.report = report
+        self._record.has_compiled = self._watcher._trace.compiled
         if self._plan.prove and report.internal_error is None:
             self._record.doubts = [
                 Doubt(Place.of(site.instruction), finding)

@@ -1,0 +1,85 @@
+"""gradproof's own runs of the program. They are silent, and leave no file changed."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from gradproof.report import Finding, Report
+from gradproof.runner.audience import Audience
+from gradproof.runner.exchange import Plan, Record
+from gradproof.runner.job import Job
+from gradproof.runner.outcome import Outcome, report_of
+from gradproof.runner.prove import prove
+from gradproof.runner.script import Command, Script
+
+_FOUND_EAGERLY = "it is inside compiled code, and was found by a second run with --eager"
+
+
+class Trials:
+    """`signalled` gives the name of the signal that ends them, once there is one."""
+
+    def __init__(
+        self,
+        target: Script | Command,
+        audience: Audience,
+        signalled: Callable[[], str | None],
+        is_whole_job: bool = True,
+    ) -> None:
+        self._target, self._audience, self._signalled = target, audience, signalled
+        self._is_whole_job = is_whole_job  # one rank can't start the others
+        self._started = time.monotonic()
+        self._patience = math.inf  # seconds for one, once the first run has shown what is usual
+
+    def report(self, plan: Plan) -> Report:
+        outcome = self._run(plan)
+        return plan.settings.apply(self.refine(report_of([outcome]), outcome.records, plan))
+
+    def refine(self, report: Report, records: list[Record], plan: Plan) -> Report:
+        """The report of a run under `plan`, with what further runs can add to it."""
+        self._patience = min(self._patience, 60 + 3 * (time.monotonic() - self._started))
+        is_blind = any(record.has_compiled for record in records) and not plan.eager
+        can_look = self._is_whole_job and not plan.keep_going
+        if is_blind and can_look and any(map(_is_unlocated, report.findings)):
+            self._audience.progress("looking inside compiled code: running again with --eager")
+            report = _located(report, report_of([self._run(replace(plan, eager=True))]))
+        if not plan.prove:
+            return report
+        return prove(
+            report,
+            records,
+            lambda probe: self._run(replace(plan, probe=probe)).records,
+            self._audience.progress,
+        )
+
+    def _run(self, plan: Plan) -> Outcome:
+        if interrupter := self._signalled():
+            return Outcome([], interruption=f"the run was interrupted by {interrupter}")
+        with Job(self._target, replace(plan, is_trial=True, keep_going=False)) as job:
+            is_in_time = job.wait(lambda: job.is_ready() or self._signalled(), self._patience)
+            job.stop()
+            for failure in job.undo_files().failures:
+                self._audience.warn(f"could not put back {failure}")
+            return Outcome.of(job, self._signalled() if is_in_time else "its time limit")
+
+
+def _is_unlocated(finding: Finding) -> bool:
+    """From outside, a cut in compiled code looks like a parameter that is unused or gets zeros."""
+    return finding.fails and finding.rule in ("unused-parameter", "zero-gradient")
+
+
+def _located(report: Report, eager: Report) -> Report:
+    """Each unlocated finding gives way to those of the eager run that cover its parameters."""
+    findings: list[Finding] = []
+    for finding in report.findings:
+        starved = set(finding.parameters)
+        causes = [f for f in eager.findings if f.fails and starved.intersection(f.parameters)]
+        covered = {name for cause in causes for name in cause.parameters}
+        if _is_unlocated(finding) and causes and starved <= covered and finding not in causes:
+            found = [replace(cause, details=[*cause.details, _FOUND_EAGERLY]) for cause in causes]
+        else:
+            found = [finding]
+        findings += [each for each in found if each not in findings]
+    return replace(report, findings=findings)
