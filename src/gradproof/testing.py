@@ -15,7 +15,7 @@ from torch import Tensor
 from gradproof.numeric import compare, verify
 from gradproof.numeric.dependence import leaks
 from gradproof.numeric.display import Grid
-from gradproof.numeric.errors import Inconclusive
+from gradproof.numeric.errors import Inconclusive, their_errors_as_raised
 from gradproof.report import GradientError
 
 __all__ = [
@@ -132,6 +132,7 @@ def _index(index: list[int]) -> str:
 @contextmanager
 def _conclusive() -> Iterator[None]:
     try:
-        yield
+        with their_errors_as_raised():
+            yield
     except Inconclusive as reason:
         raise AssertionError(f"inconclusive: {reason}") from None

@@ -1,5 +1,7 @@
 import copy
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -122,11 +124,6 @@ def test_plain_differences_get_plain_messages(g, reason):
     assert reason in result.reason
 
 
-def float32_only(x):
-    assert x.dtype == torch.float32, "float32 only"
-    return x
-
-
 def logistic(step):
     def iterate(x):
         x = x.detach().sigmoid()
@@ -140,9 +137,6 @@ def logistic(step):
 @pytest.mark.parametrize(
     ("f", "g", "reason"),
     [
-        (identity, float32_only, "g can't run in float64: AssertionError: float32 only"),
-        (identity, lambda x: x.view(torch.int32).view(torch.float32), "reads the bits"),
-        (identity, lambda x: x if x.dtype == torch.float64 else x / 2, "computes something else"),
         (torch.log, torch.log, "in both f and g, the output is non-finite"),
         (torch.sigmoid, lambda x: (x + 99).exp() / (math.exp(99) + (x + 99).exp()), "overflows"),
         (identity, lambda x: x + 1e-9 * np.random.default_rng().random(), "result each time"),
@@ -172,3 +166,34 @@ def test_bad_arguments_and_the_users_own_errors():
         compare(identity, randn(3))
     with pytest.raises(ZeroDivisionError):
         compare(identity, lambda x: 1 / 0, randn(3))
+
+
+@pytest.mark.parametrize("wrap", [lambda ids: ids, lambda ids: int(ids) * 16])
+def test_large_integers_are_compared_exactly(wrap):
+    ids = torch.tensor([2**60])
+    assert compare(wrap, lambda ids: wrap(ids + 1), ids).verdict == "different"
+    assert compare(wrap, lambda ids: wrap(ids + 0), ids).verdict == "identical"
+
+
+def test_a_bug_of_ours_is_no_verdict(monkeypatch):
+    monkeypatch.setattr("gradproof.numeric.floats.shorten", lambda *_: {}["ours"])
+    with pytest.raises(KeyError, match="ours"):
+        compare(identity, torch.sin, randn(3))
+
+
+PEAK_MEMORY = """
+import resource, torch, gradproof
+
+def peak(x):
+    gradproof.compare(lambda x: x.cumsum(0), lambda x: x.cumsum(0) * 1.01, x)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+x, start = torch.randn(5_000_000), peak(torch.randn(10))
+print((peak(x) - start) / x.nbytes)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the unit of ru_maxrss is Linux's")
+def test_peak_memory():
+    assert float(subprocess.check_output([sys.executable, "-c", PEAK_MEMORY])) <= 40

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, randn
 
-from gradproof import influence
+from gradproof import compare, influence, verify
+from gradproof.testing import assert_causal, assert_padding_ignored
 
 EYE, LOWER = torch.eye(5).bool(), torch.ones(5, 5).tril().bool()
 
@@ -86,3 +87,17 @@ def test_nested_inputs_and_outputs():
 def test_bad_arguments(x, options, error, message):
     with pytest.raises(error, match=message):
         influence(torch.sin, x, **options)
+
+
+def test_the_default_device_is_not_taken_for_the_cpu():
+    """The meta device holds no values, so a tensor that lands there by default is a crash."""
+    x, ids, mask = randn(2, 5), torch.arange(10).view(2, 5), LOWER[2:4]
+    with torch.device("meta"):
+        result = influence(lambda x: x.cumsum(1), x, axis=1)
+        assert "15 of 25" in str(result)
+        assert torch.equal(influence(lambda ids: ids.cumsum(1), ids, axis=1).map, LOWER)
+        assert influence(torch.max, x).map.all()
+        assert_causal(lambda x: x.cumsum(1), x)
+        assert_padding_ignored(lambda x: x * mask, x, mask)
+        assert "wrong" in str(verify(lambda x: x * x.data, x))
+        assert "transpose" in str(compare(lambda x: x[:, :2], lambda x: x[:, :2].T, x))

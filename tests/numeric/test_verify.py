@@ -12,7 +12,7 @@ from numeric.known_gradients import CORRECT, custom, mlp
 from numeric.wrong_gradients import WRONG
 from torch import nn, randn
 
-from gradproof import verify
+from gradproof import ops, verify
 
 nearly_sine = custom(torch.sin, lambda x: 1.001 * x.cos())
 
@@ -112,7 +112,7 @@ def test_torchscript_modules(jit):
     if hasattr(torch.Tensor, "grad_dtype"):
         assert (result.verdict, len(result.checked)) == ("correct", 5)
     else:
-        assert "can't run in float64" in result.reason
+        assert "can't run in float64" in str(result)
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
@@ -131,17 +131,9 @@ def test_works_where_gradients_are_switched_off(mode):
         assert verify(nearly_sine, randn(3)).verdict == "wrong"
 
 
-def float32_only(x):
-    if x.dtype != torch.float32:
-        raise TypeError("float32 only")
-    return x
-
-
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (float32_only, "can't run in float64: TypeError: float32 only"),
-        (lambda x: x.sin() if x.dtype == torch.float64 else nearly_sine(x), "something else"),
         (torch.log, "the output of fn is non-finite"),
         (lambda x: (x - x.detach()).square().sum().sqrt(), "gradient of input is non-finite"),
         (torch.argmax, "no floating-point numbers"),
@@ -170,3 +162,36 @@ def test_pytorchs_own_ops():
     script = pathlib.Path(__file__).parents[2] / "benchmarks" / "numeric_op_db.py"
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_weight_that_is_used_only_inside_torch_func(factor):
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            both = torch.func.grad_and_value(lambda x, w: (x @ w).tanh().sum(), argnums=(0, 1))
+            gradients, loss = both(x, weight)
+            ctx.save_for_backward(*gradients)
+            return loss
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0], factor * grad * ctx.saved_tensors[1]
+
+    weight = nn.Parameter(randn(4, 3))
+    result = verify(lambda x: Fused.apply(x, weight), randn(5, 4))
+    assert (result.checked, result.wrong) == (["input", "weight"], ["weight"] * (factor != 1))
+
+
+def test_a_severed_input_is_said_first_and_the_advised_fix_is_correct():
+    generator, critic, z = nn.Linear(4, 5), nn.Linear(5, 1), randn(8, 4)
+    severed = verify(lambda z: critic(torch.eye(5)[generator(z).argmax(-1)]), z)
+    assert severed.reason.startswith("no gradient reaches input, generator.weight")
+    assert "argmax" in severed.lines[0].location.source
+
+    def mended(z):
+        return critic(ops.hard_one_hot(generator(z)))
+
+    result = verify(mended, z)
+    assert result and [stop.label for stop in result.stops] == ["straight-through"]
+    assert verify(mended, z, strict=True).verdict == "wrong"

@@ -393,6 +393,24 @@ def is_higher_order(function: object) -> bool:
     return isinstance(function, torch._ops.HigherOrderOperator)
 
 
+def namespace_of(function: object) -> str | None:
+    """Such as `aten`, if this is an operator."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return str(function._qualified_op_name).partition("::")[0]
+    return function.namespace if isinstance(function, torch._ops.OpOverload) else None
+
+
+def version_kept(tensor: Tensor) -> AbstractContextManager[object]:
+    """Afterwards, autograd will not know that the tensor was written to meanwhile."""
+    if tensor.is_inference():
+        return contextlib.nullcontext()
+    return torch.autograd._unsafe_preserve_version_counter(tensor)  # type: ignore[attr-defined]
+
+
+def multiplies_in_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
 def op_name(op: Any) -> str:
     """The name of a kernel without its namespace and overload, such as `add_`."""
     return str(op.__name__).partition(".")[0]
@@ -420,11 +438,11 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
 
 
 def gradients(
-    outputs: Sequence[Tensor], weights: Sequence[Tensor], leaves: Sequence[Tensor]
+    outputs: Sequence[Tensor], weights: Sequence[Tensor], leaves: Sequence[Tensor], keep: bool
 ) -> Sequence[Tensor | None]:
     """`torch.autograd.grad`, which would switch function modes off inside custom backwards."""
     found = torch.autograd.graph._engine_run_backward(
-        tuple(outputs), tuple(weights), True, False, tuple(leaves), True, accumulate_grad=False
+        tuple(outputs), tuple(weights), keep, False, tuple(leaves), True, accumulate_grad=False
     )
     with unobserved():  # Some zero gradients are a special tensor that refuses arithmetic.
         return [g.clone() if g is not None and g._is_zerotensor() else g for g in found]

@@ -38,15 +38,16 @@ def shorten(tensor: Tensor, keep: int) -> Tensor:
     if tensor.is_complex():
         return torch.complex(shorten(tensor.real, keep), shorten(tensor.imag, keep))
     unit = 1 << (53 - keep)
-    rounded = ((tensor.resolve_neg().view(torch.int64) + unit // 2) & -unit).view(torch.float64)
+    rounded = (tensor.resolve_neg().view(torch.int64) + unit // 2).bitwise_and_(-unit)
+    rounded = rounded.view(torch.float64)
     if keep <= BITS[torch.float32]:
-        rounded = rounded.float().double()  # overflow and underflow, too
-    return torch.where(tensor.isfinite(), rounded, tensor)
+        rounded.copy_(rounded.float())  # overflow and underflow, too
+    return rounded if all_finite(tensor) else torch.where(tensor.isfinite(), rounded, tensor)
 
 
 def is_round(tensor: Tensor) -> Tensor:
     """Where the numbers look chosen, like the 0 and 1 of a mask, and not computed."""
-    return (tensor * 4).frac().nan_to_num(0.0) == 0
+    return (tensor * 4).frac_().nan_to_num_(0.0) == 0
 
 
 def is_mask(tensor: Tensor) -> bool:
@@ -57,14 +58,14 @@ def is_mask(tensor: Tensor) -> bool:
 
 def scramble(tensor: Tensor, seed: int) -> Tensor:
     """Random-looking numbers from -1 to 1 that depend on the values alone, so ties stay ties."""
-    mantissa = torch.frexp(tensor.abs().double()).mantissa
-    return torch.sin(mantissa * (987_654.321 + 1_234.5 * seed) + seed).where(~is_round(tensor), 0)
+    angles = torch.frexp(tensor.double()).mantissa.abs_().mul_(987_654.321 + 1_234.5 * seed)
+    return angles.add_(seed).sin_().masked_fill_(is_round(tensor), 0)
 
 
 def nudge(tensor: Tensor, keep: int, seed: int) -> None:
     """Move numbers, in place, by as much as rounding them to `keep` bits might have."""
     values = trees.real(tensor)
-    values.mul_(1 + scramble(values, seed).sign() * 2.0**-keep)
+    values.mul_(scramble(values, seed).sign_().mul_(2.0**-keep).add_(1))
 
 
 def noise(like: Tensor, seed: int, size: float = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -94,7 +95,10 @@ def typical(tensor: Tensor) -> float:
 
 def largest(tensor: Tensor) -> float:
     """The largest finite absolute value; 0 if there is none."""
-    return float(tensor.abs().nan_to_num(0.0, 0.0).max()) if tensor.numel() else 0.0
+    if not tensor.numel():
+        return 0.0
+    found = float(tensor.norm(math.inf)) if tensor.is_floating_point() else math.nan  # no copy
+    return found if math.isfinite(found) else float(tensor.abs().nan_to_num_(0.0, 0.0).max())
 
 
 def wide(tensor: Tensor) -> Tensor:
@@ -140,7 +144,7 @@ def difference(a: Tensor, b: Tensor) -> Tensor:
 
 def oddities(tensor: Tensor) -> Tensor:
     """0 for a finite element, and a different number for each kind that isn't."""
-    return tensor.nan_to_num(3.0, 2.0, 1.0).where(~tensor.isfinite(), 0)
+    return tensor.isnan().byte() * 3 + tensor.isposinf().byte() * 2 + tensor.isneginf()
 
 
 def all_finite(tensor: Tensor) -> bool:

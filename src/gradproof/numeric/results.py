@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,6 +17,8 @@ _MOST_SHOWN = 3
 
 
 class _Shown:
+    """A result that prints itself, and displays itself in a notebook."""
+
     def _page(self) -> Page:
         raise NotImplementedError
 
@@ -28,7 +31,7 @@ class _Shown:
 
 @dataclass(frozen=True)
 class Difference:
-    """An output or gradient that really differs. The numbers are from the float64 run."""
+    """An output or gradient that really differs. The numbers are float64's, if there are any."""
 
     name: str
     index: tuple[int, ...]  # of the worst element
@@ -65,6 +68,7 @@ class Comparison(_Shown):
     errors: dict[str, float] = field(default_factory=dict)  # of "f" and "g", against float64
     more_accurate: str | None = None
     differences: list[Difference] = field(default_factory=list)
+    resolution: float | None = None  # if `round-off` with no float64: the least gap that would show
 
     def __bool__(self) -> bool:
         return self.verdict in ("identical", "round-off")
@@ -73,30 +77,31 @@ class Comparison(_Shown):
         columns = {"outputs": self.gaps, "gradients": self.gradient_gaps}
         columns = {title: gaps for title, gaps in columns.items() if gaps}
         rows = [[name, *(_size(gaps[name]) for gaps in columns.values())] for name in self.gaps]
-        facts = []
-        for difference in self.differences[:_MOST_SHOWN]:
-            facts += [
-                str(difference),
-                *([f"pattern: {difference.pattern}"] * bool(difference.pattern)),
-            ]
-        if rest := [difference.name for difference in self.differences[_MOST_SHOWN:]]:
-            facts.append(f"also different: {wording.some(rest, 4)}")
-        if any(self.errors.values()) and (self.more_accurate or self.verdict == "round-off"):
-            f, g = map(_size, self.errors.values())
-            # Of two functions that differ, the one that rounds less may well be the buggy one.
-            claim = "rounds less" if self.verdict == "different" else "is more accurate"
-            winner = self.more_accurate or "neither"
-            facts.append(f"{winner} {claim}: rounding moves f by {f} and g by {g}")
         drawn = [d for d in self.differences[:1] if d.gap.numel() > 1]
         return Page(
             self.verdict,
             _TONES.get(self.verdict, "good"),
             self.reason,
             [["largest gap", *columns], *rows] if rows else [],
-            facts + self.notes,
+            [*self._facts(), *self._accuracy(), *self.notes],
             self.lines,
             [Grid.of_gap(d.name, d.gap, in_text=d.share < 1) for d in drawn],
         )
+
+    def _facts(self) -> Iterator[str]:
+        for difference in self.differences[:_MOST_SHOWN]:
+            yield str(difference)
+            if difference.pattern:
+                yield f"pattern: {difference.pattern}"
+        if rest := [difference.name for difference in self.differences[_MOST_SHOWN:]]:
+            yield f"also different: {wording.some(rest, 4)}"
+
+    def _accuracy(self) -> Iterator[str]:
+        if any(self.errors.values()) and (self.more_accurate or self.verdict == "round-off"):
+            f, g = map(_size, self.errors.values())
+            # Of two functions that differ, the one that rounds less may well be the buggy one.
+            claim = "rounds less" if self.verdict == "different" else "is more accurate"
+            yield f"{self.more_accurate or 'neither'} {claim}: rounding moves f by {f} and g by {g}"
 
 
 @dataclass(repr=False, eq=False)
@@ -111,6 +116,7 @@ class Verification(_Shown):
     wrong: list[str] = field(default_factory=list)
     stops: list[Related] = field(default_factory=list)  # the stop-gradients held constant
     evaluations: int = 0
+    resolution: float | None = None  # if `correct`: an error of this relative size would have shown
 
     def __bool__(self) -> bool:
         return self.verdict == "correct"
@@ -172,6 +178,11 @@ class Influence(_Shown):
             places = (at[0] if len(at) == 1 else at for at in whole.nonzero().tolist())
             summary += f": {', '.join(map(str, places))}"
         return summary
+
+
+def percent(share: float) -> str:
+    """With two digits, as "0.31%"."""
+    return f"{float(f'{100 * share:.2g}'):g}%"
 
 
 def _size(number: float) -> str:

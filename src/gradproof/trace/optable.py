@@ -176,6 +176,34 @@ CASTS = _names("overflowing_cast detach data clone to float double contiguous ty
 ADDS_AXIS = _names("unsqueeze view reshape getitem t T transpose")
 SHAPE_RELEVANT = KEEPS_SQUARE | CASTS | ADDS_AXIS | _names("max min amax logsumexp")
 
+# For the numeric checks, which run a function again on copies.
+NARROWING_CASTS = _names("float half bfloat16")
+RAW_MEMORY = _names("data_ptr const_data_ptr untyped_storage storage dlpack cuda_array_interface")
+CUDNN_RNNS = _names("lstm gru rnn_tanh rnn_relu")
+COMBINES_ELEMENTS = _names("""
+    add sub mul div pow maximum minimum lerp where masked_fill addcmul addcdiv and or
+    eq ne lt le gt ge mse_loss l1_loss smooth_l1_loss huber_loss kl_div broadcast_tensors
+""")
+SELECTS_BY_VALUE = _names("nonzero argwhere masked_select unique bincount equal allclose")
+MAKES_MASKS = _names("sign count_nonzero nonzero argwhere")
+# Acts on the very tensor that it is given, and not on its values.
+NEEDS_IDENTITY = _names("grad backward register_hook retain_grad requires_grad base")
+# Reads one triangle of a matrix, and defines its gradient for symmetric changes only.
+SYMMETRIC = _names("cholesky linalg_cholesky linalg_cholesky_ex linalg_eigh linalg_eigvalsh")
+# Kernels whose draws from a given seed depend on the dtype, and the other kernels that draw.
+TYPED_DRAWS = _names("""
+    rand randn rand_like randn_like normal uniform bernoulli exponential cauchy log_normal
+    geometric multinomial poisson random randint randint_like binomial
+""")
+OTHER_DRAWS = _names("randperm native_dropout rrelu_with_noise standard_gamma sample_dirichlet")
+SAME_STREAM = {"rand_like": "rand", "uniform": "rand", "randn_like": "randn", "normal": "randn"}
+# Its gradient is right on average over the noise, but not for the noise that one seed gives.
+REJECTION_SAMPLERS = _names("standard_gamma sample_dirichlet")
+# How many random numbers it uses up depends on its arguments.
+UNEVEN_DRAWS = REJECTION_SAMPLERS | _names("rrelu_with_noise poisson binomial")
+SATURATING = _names("sigmoid tanh exp cos cosh erf softmax")  # gives exactly 1 over a range
+MAY_USE_TF32 = _names("convolution cudnn_rnn mm bmm addmm baddbmm addbmm")
+
 # Names for what is not one PyTorch operation.
 LEAF = "<leaf>"
 DATA = "<data>"  # a constant whose making was not seen

@@ -14,40 +14,27 @@ from torch import Tensor
 from gradproof._torch import trees
 from gradproof.numeric import floats
 from gradproof.numeric.comparison.pair import Pair, weights
-from gradproof.numeric.rerun.function_mode import Call, Proceed, Site, site
+from gradproof.numeric.errors import Failed, call_theirs
+from gradproof.numeric.rerun.function_mode import Call, Proceed, site
 from gradproof.numeric.rerun.rerunner import Rerunner, Values
 from gradproof.numeric.verification import locate_call
 from gradproof.numeric.verification.directions import Directions
 from gradproof.numeric.verification.finite_differences import Point
+from gradproof.numeric.verification.stop_gradients import Holds
 from gradproof.report import Related
-from gradproof.source.location import locate
+from gradproof.source.sites import Instruction
+from gradproof.trace import optable
 
 Shape = tuple[int, ...]
 
-_ELEMENTWISE = {
-    *("add", "sub", "mul", "div", "truediv", "true_divide", "pow", "maximum", "minimum", "lerp"),
-    *(
-        "where",
-        "masked_fill",
-        "addcmul",
-        "addcdiv",
-        "and",
-        "or",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-    ),
-    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "broadcast_tensors"),
-}
 _MOST_REPAIRS = 24
 
 
 @dataclass(frozen=True)
 class _Broadcast:
-    where: Site
+    """An operation that stretched some of its operands."""
+
+    where: Instruction
     shapes: tuple[Shape, ...]
 
     @property
@@ -76,35 +63,39 @@ class _Broadcast:
     def line(self, side: Rerunner, remedy: str = "") -> Related:
         shapes = " and ".join(map(str, self.shapes))
         label = f"in {side.name}, shapes {shapes} broadcast to {self.result}{remedy}"
-        return Related(label, locate(*self.where))
+        return Related(label, self.where.location)
 
 
 def broadcasts(pair: Pair, *, repair: bool = True) -> list[Related]:
     """The broadcast whose repair makes the outputs agree; failing that, those that look wrong."""
     try:
         (f, in_f), (g, in_g) = _survey(pair.f), _survey(pair.g)
-    except Exception:  # It can't run in float64.
+    except Failed:  # It can't run in float64.
         return []
     own = [(pair.g, found, f) for found in in_g if found not in in_f]
     own += [(pair.f, found, g) for found in in_f if found not in in_g]
     own.sort(key=lambda entry: not entry[1].all_grow)
-    trials = ((*entry, way) for entry in own if repair for way in entry[1].repairs())
     limit = 1e-6 * min(_gap(f, g), max(map(floats.largest, f.values()), default=0.0))
+    proved = _proved(own, limit) if repair and f else []
+    return proved or [found.line(side) for side, found, _ in own if found.all_grow][:3]
+
+
+def _proved(suspects: list[tuple[Rerunner, _Broadcast, Values]], limit: float) -> list[Related]:
+    trials = ((*entry, way) for entry in suspects for way in entry[1].repairs())
     for side, found, target, (place, shape) in itertools.islice(trials, _MOST_REPAIRS):
-        with suppress(Exception):
+        with suppress(Failed):
             if _gap(_repaired(side, found, place, shape), target) <= limit:
                 return [
                     found.line(side, f"; with {found.shapes[place]} as {shape}, the outputs agree")
                 ]
-    return [found.line(side) for side, found, _ in own if found.all_grow][:3]
+    return []
 
 
 def cuts(pair: Pair) -> list[Related]:
     """Where a function's gradient stops being its derivative, apart from stops that both make."""
     lines = []
-    with suppress(Exception):  # The verdict stands without a line.
-        points = [_point(pair, side, set()) for side in (pair.f, pair.g)]
-        in_f, in_g = ({_text(where) for where in point.stops.found} for point in points)
+    with suppress(Failed):  # The verdict stands without a line.
+        in_f, in_g = (set(map(_text, _point(pair, s, set()).stops.found)) for s in (pair.f, pair.g))
         for side in (pair.f, pair.g):
             found = locate_call.culprit(_point(pair, side, in_f & in_g))
             lines += [replace(line, label=f"in {side.name}, {line.label}") for line in found]
@@ -117,19 +108,20 @@ def _point(pair: Pair, side: Rerunner, held: set[str]) -> Point:
     keys = [keys[side is pair.g] for keys in pair.shared.values()]
     movable = [key for key in keys if not floats.is_round(trees.real(side.tensors[key])).all()]
     offset = Directions(side, movable or keys).offset(inward=True)
-    return Point(side, weights(pair.runs[side.name]), lambda where: _text(where) in held, offset)
+    with side.run() as run:
+        chosen = {path: weight.double() for path, weight in weights(run.outputs).items()}
+    return Point(side, chosen, Holds(lambda where: _text(where) in held), offset)
 
 
-def _text(where: Site) -> str:
-    at = locate(*where)
+def _text(where: Instruction) -> str:
+    at = where.location
     return at.source[at.column - 1 : at.end_column - 1 if at.line == at.end_line else None] or str(
         at
     )
 
 
 def _identify(call: Call) -> _Broadcast | None:
-    name = call.name.strip("_")
-    if name not in _ELEMENTWISE and not (name[:1] in "ir" and name[1:] in _ELEMENTWISE):
+    if call.op not in optable.COMBINES_ELEMENTS:
         return None
     shapes = tuple(tuple(tensor.shape) for tensor in call.tensors)
     is_stretched = len({shape for shape in shapes if _count(shape) > 1}) > 1
@@ -153,7 +145,7 @@ def _repaired(side: Rerunner, broadcast: _Broadcast, place: int, shape: Shape) -
         places = itertools.count()
 
         def reshape(tensor: Tensor) -> Tensor:
-            return tensor.reshape(shape) if next(places) == place else tensor
+            return call_theirs(tensor.reshape, shape) if next(places) == place else tensor
 
         args, kwargs = trees.replace(reshape, (call.args, call.kwargs))
         return proceed(replace(call, args=args, kwargs=kwargs))

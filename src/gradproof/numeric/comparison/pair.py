@@ -1,19 +1,30 @@
-"""Two functions side by side: their outputs and gradients, under the same names."""
+"""Two functions side by side: their outputs, effects and gradients, under the same names."""
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import zlib
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from gradproof._torch import trees
+from gradproof._torch import graph, trees
 from gradproof.numeric import floats
-from gradproof.numeric.errors import quote
+from gradproof.numeric.comparison.effects import Effect, left_by
+from gradproof.numeric.errors import Failed, Inconclusive
+from gradproof.numeric.rerun.dispatch_mode import Draw
 from gradproof.numeric.rerun.rerunner import GRADIENT, SCALAR_WEIGHT, Rerunner, Run, Values
+from gradproof.numeric.results import Comparison
 from gradproof.report import wording
+
+Verdict = tuple[Literal["identical", "round-off", "different"], str]
+
+_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 @dataclass
@@ -23,143 +34,284 @@ class Sample:
     f: Values
     g: Values
 
+    def of(self, side: Rerunner) -> Values:
+        return self.f if side.name == "f" else self.g
+
     def gap(self, name: str) -> Tensor:
         return floats.difference(self.f[name], self.g[name])
+
+    def odd(self, name: str) -> Tensor:
+        """Where one is finite and the other isn't, or they aren't in different ways."""
+        return floats.oddities(self.f[name]) != floats.oddities(self.g[name])
 
     def largest_gap(self, names: list[str]) -> float:
         return max((floats.largest(self.gap(name)) for name in names), default=0.0)
 
 
+@dataclass
+class Form:
+    """What one function's run as written showed, apart from its numbers."""
+
+    dtypes: dict[str, torch.dtype | None]  # of the outputs; None for a Python or NumPy number
+    others: dict[str, Any]  # outputs that hold no numbers
+    draws: list[Draw]
+    effects: list[Effect]
+    ran_backward: bool
+    has_gradient: dict[int, bool] = field(default_factory=dict)  # each tensor that asks for one
+
+
 class Pair:
-    """Runs both functions as written, and works out which gradients they have in common."""
+    """Runs both functions as written, and works out which results they have in common."""
 
     def __init__(self, f: Rerunner, g: Rerunner) -> None:
         self.f, self.g = f, g
+        g.spare = f.spare  # They never run at the same time.
         self.notes: list[str] = []
         self.broken: dict[str, str] = {}  # why a function's backward fails
-        self.shared: dict[str, tuple[int, int]] = {}  # the tensor's id in f, and in g
-        self.runs: dict[str, Run] = {}
-        self._gradients: dict[str, dict[int, Tensor | None]] = {}
+        self.shared: dict[str, tuple[int, int]] = {}  # gradients: the tensor's id in f, and in g
+        self.effects: dict[str, tuple[Effect, Effect]] = {}
+        self.copies: dict[int, int] = {}  # f's tensors, of which g uses a copy
+        self.forms: dict[str, Form] = {}
 
         wanted = f.differentiable_inputs()
         masks = [key for key in wanted if floats.is_mask(trees.real(f.tensors[key]))]
         masks = masks if len(masks) < len(wanted) else []
         for side in (f, g):
-            side.force([key for key in wanted if key not in masks], lambda s=side: self._try(s))  # type: ignore[misc]
-        refused = [key for key in wanted if key not in f.forced & g.forced]
-        self._share(refused)
-        self.native = Sample(
-            *(self._named(s, self.runs[s.name], self._gradients[s.name]) for s in (f, g))
-        )
+            side.force([key for key in wanted if key not in masks], partial(self._try, side))
+        # A backward of its own has freed the graph, and has left the gradients that matter.
+        ran_backward = any(form.ran_backward for form in self.forms.values())
+        if self.forms["f"].dtypes and not (self.broken or ran_backward):
+            self._share([key for key in wanted if key not in f.forced & g.forced])
+        self._share_effects()
+        self.native = self.sample(None)
 
     @property
     def outputs(self) -> list[str]:
-        return list(self.runs["f"].values)
+        """The names of all results but gradients."""
+        return [name for name in self.native.f if not name.startswith(GRADIENT)]
 
-    def sample(self, dtype: torch.dtype, **options: Any) -> Sample:
+    @property
+    def gradients(self) -> list[str]:
+        return [name for name in self.native.f if name.startswith(GRADIENT)]
+
+    @property
+    def coarsest(self) -> torch.dtype:
+        return min((side.native_run.coarsest for side in (self.f, self.g)), key=floats.bits)
+
+    @property
+    def compared(self) -> str:
+        """Such as "outputs and gradients"."""
+        changes = [name for name in self.effects if name in self.outputs]
+        parts = {"outputs": self.forms["f"].dtypes, "changed tensors": changes}
+        kinds = [kind for kind, names in (parts | {"gradients": self.gradients}).items() if names]
+        return " and ".join(filter(None, [", ".join(kinds[:-1]), kinds[-1]]))
+
+    def introduce(self, name: str) -> str:
+        """The start of a sentence about the first result that differs."""
+        returned = self.forms["f"].dtypes
+        return (
+            f"the outputs agree, but the {name}"
+            if returned and name not in returned
+            else f"the {name}"
+        )
+
+    def record(self, precision: str, sample: Sample, result: Comparison) -> None:
+        result.gaps[precision] = sample.largest_gap(self.outputs)
+        if self.gradients:
+            result.gradient_gaps[precision] = sample.largest_gap(self.gradients)
+
+    def require_backwards(self) -> None:
+        for name, why in self.broken.items():
+            raise Inconclusive(f"the outputs agree, but the backward of {name} raised {why}")
+
+    def require_same_noise(self) -> None:
+        """Compiled code has a random generator of its own."""
+        f, g = self.forms["f"].draws, self.forms["g"].draws
+        is_compiled = self.f.native_run.is_compiled or self.g.native_run.is_compiled
+        if f and g and (f != g or is_compiled):
+            raise Inconclusive(
+                "f and g draw their random numbers differently, so one seed gives them different "
+                "noise. Pass the noise in as an input, or switch it off with eval()"
+            )
+
+    def sample(self, dtype: torch.dtype | None, **options: Any) -> Sample:
         return Sample(*(self.measure(side, dtype, **options) for side in (self.f, self.g)))
 
-    def measure(self, side: Rerunner, dtype: torch.dtype, **options: Any) -> Values:
-        with side.run(dtype, **options) as run:
-            return self._named(side, run, run.gradients(weights(run)) if self.shared else {})
+    def measure(
+        self,
+        side: Rerunner,
+        dtype: torch.dtype | None,
+        *,
+        backward: bool = True,
+        dither: int = 0,
+        **options: Any,
+    ) -> Values:
+        """All of its results, or without `backward` those that need no backward of ours.
+
+        As written, compiled code runs as it is. `dither` is a seed for other last digits in the
+        weights of the outputs.
+        """
+        is_bare = dtype is None and side.native_run.is_compiled
+        with side.run(dtype, bare=is_bare, **options) as run:
+            run.values.clear()  # Those are float64, whatever the run's precision.
+            values = {name: _copy(tensor) for name, tensor in self._results(side, run).items()}
+            run.given.clear()
+            _release_freed_memory(values)
+            if backward and self.shared:
+                values |= self._gradients(side, run, dither)
+        del run
+        _release_freed_memory(values)
+        return values
+
+    def integers(self, side: Rerunner, dtype: torch.dtype | None) -> Values:
+        """Its int64 results, of which float64 keeps only the first 53 bits."""
+        with side.run(dtype, bare=dtype is None and side.native_run.is_compiled) as run:
+            results = self._results(side, run).items()
+            return {name: value.clone() for name, value in results if value.dtype == torch.int64}
+
+    def _results(self, side: Rerunner, run: Run) -> Values:
+        left = {name: both[side is self.g].read(side, run) for name, both in self.effects.items()}
+        return run.outputs | left
+
+    def _gradients(self, side: Rerunner, run: Run, dither: int) -> Values:
+        found = run.gradients(weights(run.outputs, dither))
+        unit = SCALAR_WEIGHT if _is_scalar(run.outputs) else 1
+        values = {}
+        for name, keys in self.shared.items():
+            key = keys[side is self.g]
+            gradient = found.get(key)
+            if gradient is None:
+                gradient = torch.zeros_like(trees.real(side.tensors[key].detach()))
+            values[name] = floats.wide(gradient) / unit
+        return values
 
     def _try(self, side: Rerunner) -> None:
         with side.run(None) as run:
-            self.runs[side.name], self._gradients[side.name] = run, {}
+            dtypes = {p: None if p in run.numbers else out.dtype for p, out in run.outputs.items()}
+            self.forms[side.name] = form = Form(
+                dtypes, run.others, run.kernels.draws, left_by(side, run), run.calls.ran_backward
+            )
             self.broken.pop(side.name, None)
             try:
-                self._gradients[side.name] = run.gradients(weights(run))
-            except Exception as error:
-                if side.forced and isinstance(error, NotImplementedError):
+                found = run.gradients({} if form.ran_backward else weights(run.outputs))
+                form.has_gradient = {key: gradient is not None for key, gradient in found.items()}
+            except Failed as error:
+                if side.forced and isinstance(error.__cause__, NotImplementedError):
                     raise
-                self.broken[side.name] = quote(error)
+                self.broken[side.name] = str(error)
 
-    def _named(self, side: Rerunner, run: Run, gradients: dict[int, Tensor | None]) -> Values:
-        values = dict(run.values)
-        for name, keys in self.shared.items():
-            key = keys[side is self.g]
-            found = gradients.get(key)
-            if found is None:
-                found = torch.zeros_like(trees.real(side.tensors[key].detach()))
-            values[name] = found.double() / SCALAR_WEIGHT if _is_scalar(run) else found.double()
-        return values
+    def _share_effects(self) -> None:
+        """Compare a change if the other function uses the same tensor, or a copy of it."""
+        in_g = self._counterparts()
+        in_f = {theirs: ours for ours, theirs in in_g.items()}
+        left = [effect for effect in self.forms["f"].effects if effect.key in in_g]
+        left += [
+            Effect(in_f[key], is_grad) for key, is_grad in self.forms["g"].effects if key in in_f
+        ]
+        for effect in dict.fromkeys(left):
+            name = _unused(effect.name(self.f), self.effects)
+            self.effects[name] = effect, effect._replace(key=in_g[effect.key])
+        for side, paired in ((self.f, in_g), (self.g, in_f)):
+            alone = dict.fromkeys(
+                e.key for e in self.forms[side.name].effects if e.key not in paired
+            )
+            self._leave_out("what is left in", side, alone, f"which only {side.name} uses")
+
+    def _counterparts(self) -> dict[int, int]:
+        """For each of f's tensors that g uses too, or has a copy of, the id of g's."""
+        common = self.f.tensors.keys() & self.g.tensors.keys()
+        own = [[key for key in side.tensors if key not in common] for side in (self.f, self.g)]
+        changed = {effect.key for form in self.forms.values() for effect in form.effects}
+        only_changed = ([key for key in keys if key in changed] for keys in own)
+        self.copies |= self._copies(*own) or self._copies(*only_changed)
+        return {key: key for key in common} | self.copies
+
+    def _leave_out(self, what: str, side: Rerunner, keys: Collection[int], why: str) -> None:
+        if keys:
+            names = wording.some([side.name_of(key) for key in keys], 4)
+            self.notes.append(f"not compared: {what} {names}, {why}")
 
     def _share(self, refused: list[int]) -> None:
-        if self.broken:
-            return
-        f, g = self._gradients["f"], self._gradients["g"]
-        # An input of all ones that only one side differentiates is a mask that hides nothing.
-        refused += [
-            key
-            for key in self.f.forced & self.g.forced
-            if len(self.f.forced) > 1
-            and _is_blank(self.f.tensors[key])
-            and (f.get(key) is None) != (g.get(key) is None)
-        ]
+        """Find the gradients to compare: of the inputs, and of tensors in common or copied."""
+        f, g = self.forms["f"].has_gradient, self.forms["g"].has_gradient
+        refused += self._blank_masks()
         left_out = {*refused, *self._behind_captured_results()}
         inputs = [key for key in self.f.input_names if key in f or key in g]
-        keys = [(key, key) for key in [*inputs, *(k for k in f if k in g and k not in inputs)]]
-        own_f, own_g = ([k for k in a if (k, k) not in keys] for a in (f, g))
-        copies = self._copies(own_f, own_g)
-        for pair in [*keys, *copies]:
-            if pair[0] not in left_out:
-                name = GRADIENT + self.f.name_of(pair[0])
-                self.shared[f"{name} ({len(self.shared)})" if name in self.shared else name] = pair
-        if refused:
-            names = wording.some([self.f.name_of(key) for key in refused], 4)
-            self.notes.append(f"not compared: the gradient of {names}, taken for a mask or a label")
-        for side, own in ((self.f, own_f), (self.g, own_g)):
-            if own and not copies:
-                names = wording.some([side.name_of(key) for key in own], 4)
-                self.notes.append(
-                    f"not compared: the gradient of {names}, which only {side.name} uses"
-                )
+        common = {key: key for key in [*inputs, *filter(g.__contains__, f)]}
+        own = [[key for key in keys if key not in common] for keys in (f, g)]
+        self.copies = self._copies(*own)
+        for ours, theirs in (common | self.copies).items():
+            if ours not in left_out:
+                self.shared[_unused(GRADIENT + self.f.name_of(ours), self.shared)] = ours, theirs
+        self._leave_out("the gradient of", self.f, refused, "taken for a mask or a label")
+        for side, keys in zip((self.f, self.g), () if self.copies else own, strict=False):
+            self._leave_out("the gradient of", side, keys, f"which only {side.name} uses")
 
-    def _copies(self, own_f: list[int], own_g: list[int]) -> list[tuple[int, int]]:
-        """Pairs of parameters, if g's are f's copied: the same names, with the same values."""
+    def _blank_masks(self) -> list[int]:
+        """An input of all ones that only one side differentiates is a mask that hides nothing."""
+        f, g = self.forms["f"].has_gradient, self.forms["g"].has_gradient
+        forced = self.f.forced & self.g.forced if len(self.f.forced) > 1 else set()
+        lopsided = (key for key in forced if f.get(key, False) != g.get(key, False))
+        return [key for key in lopsided if _is_blank(self.f.tensors[key])]
+
+    def _copies(self, own_f: list[int], own_g: list[int]) -> dict[int, int]:
+        """Pairs of tensors, if g's are f's copied: the same names, with the same values."""
         for skip in (0, 1):  # The first part of a name may be the variable that holds the module.
             a, b = (
                 {side.name_of(key).split(".", skip)[-1]: key for key in own}
                 for side, own in ((self.f, own_f), (self.g, own_g))
             )
             if a.keys() == b.keys() and len(a) == len(own_f) == len(own_g):
-                pairs = [(a[name], b[name]) for name in a]
-                if all(_equal(self.f.tensors[i], self.g.tensors[j]) for i, j in pairs):
+                pairs = {a[name]: b[name] for name in a}
+                if all(_equal(self.f.tensors[i], self.g.tensors[j]) for i, j in pairs.items()):
                     return pairs
-        return []
+        return {}
 
     def _behind_captured_results(self) -> set[int]:
         """If only one side uses a result computed earlier, it lacks that part of a gradient."""
-        f, g = self._gradients["f"], self._gradients["g"]
-        tensors = {**self.f.tensors, **self.g.tensors}
-        nodes = [
-            tensors[key].grad_fn for key in f.keys() ^ g.keys() if key not in self.f.input_names
-        ]
-        seen = set(nodes)
-        for node in nodes:
-            fresh = {child for child, _ in node.next_functions} - seen if node else set()
-            seen |= fresh
-            nodes += fresh
-        return {id(node.variable) for node in seen if node and hasattr(node, "variable")}
+        f, g = self.forms["f"].has_gradient, self.forms["g"].has_gradient
+        tensors = self.f.tensors | self.g.tensors
+        alone = (tensors[key] for key in f.keys() ^ g.keys() if key not in self.f.input_names)
+        return set(map(id, graph.leaves_behind(t for t in alone if not t.is_leaf)))
 
 
-def weights(run: Run) -> Values:
+def weights(outputs: Values, dither: int = 0) -> Values:
     """Random weights for the outputs, the same for both functions and in every precision."""
-    paths = [path for path, output in run.outputs.items() if trees.is_float(output)]
-    if _is_scalar(run):
-        return {path: torch.full_like(run.values[path], SCALAR_WEIGHT) for path in paths}
-    return {
-        path: floats.noise(run.values[path], zlib.crc32(ascii(path).encode())).bfloat16().double()
-        for path in paths
-    }
+    outputs = {path: output for path, output in outputs.items() if trees.is_float(output)}
+    if _is_scalar(outputs):
+        return {p: torch.full_like(out, SCALAR_WEIGHT) for p, out in outputs.items()}
+    found = {}
+    for path, output in outputs.items():
+        weight = floats.noise(output, zlib.crc32(ascii(path).encode()), dtype=torch.float32)
+        if dither:
+            weight *= 1 + floats.scramble(weight, (dither + 1) // 2) * (-1) ** dither / 32
+        found[path] = weight.bfloat16()
+    return found
 
 
-def _is_scalar(run: Run) -> bool:
-    return sum(output.numel() for output in run.outputs.values() if trees.is_float(output)) == 1
+def _release_freed_memory(values: Values) -> None:
+    """Glibc keeps the memory of freed tensors, and is too strict about alignment to reuse it."""
+    if _LIBC and sum(value.nbytes for value in values.values() if value.is_cpu) > 1 << 21:
+        _LIBC.malloc_trim(0)
+
+
+def _is_scalar(outputs: Values) -> bool:
+    return sum(output.numel() for output in outputs.values() if trees.is_float(output)) == 1
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.detach().to(dtype if tensor.is_floating_point() else torch.float64, copy=True)
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
+    return f"{name} ({len(taken)})" if name in taken else name
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and a.device == b.device and bool((a == b).all())
+    return (
+        a.shape == b.shape and a.device == b.device and bool((a.to_dense() == b.to_dense()).all())
+    )
 
 
 def _is_blank(tensor: Tensor) -> bool:

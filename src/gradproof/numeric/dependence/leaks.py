@@ -12,8 +12,7 @@ from gradproof.numeric.dependence.maps import along
 from gradproof.numeric.dependence.sampling import Groups, Reach
 from gradproof.numeric.rerun.function_mode import Call, Proceed
 from gradproof.numeric.verification.stop_gradients import Tape
-
-_MAKE_MASKS = {"sign", "count_nonzero", "nonzero", "argwhere"}
+from gradproof.trace import optable
 
 
 def positions(fn: Callable[[Tensor], Any], x: Tensor, axis: int, output_axis: int | None) -> Tensor:
@@ -91,7 +90,7 @@ class _Masks:
         if call.written or not isinstance(result, Tensor):
             return result
         is_mask = result.dtype == torch.bool and any(t.dtype != torch.bool for t in call.tensors)
-        return self._tape.hold(result) if is_mask or call.name in _MAKE_MASKS else result
+        return self._tape.hold(result) if is_mask or call.name in optable.MAKES_MASKS else result
 
 
 def _reach(fn: Callable[[Tensor], Any], x: Tensor) -> Reach:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradproof.numeric.dependence.sampling import Groups, Reach
-from gradproof.numeric.errors import Inconclusive
+from gradproof.numeric.errors import Inconclusive, their_errors_as_raised
 from gradproof.numeric.results import Influence
 from gradproof.report import wording
 
@@ -33,7 +33,8 @@ def influence(
     [False, True, True, False]
     """
     try:
-        return _influence(Reach(fn, x), axis, output_axis)
+        with their_errors_as_raised():
+            return _influence(Reach(fn, x), axis, output_axis)
     except Inconclusive as reason:
         raise ValueError(f"fn: {reason}") from None
 
@@ -53,24 +54,30 @@ def _influence(reach: Reach, axis: Axes, output_axis: Axes) -> Influence:
 
     if reach.has_gradient:
         found = reach.by_gradient(outputs, inputs, exhaustive=True)
-        notes = [f"from gradients at {wording.count(reach.points, 'point')}"]
     else:
         found = reach.by_value(outputs, inputs)
-        notes = [f"from replacing the integers, at {wording.count(reach.points, 'point')}"]
-    if not reach.is_settled:
-        notes.append("new points were still adding to the map, so it may be incomplete")
-    if reach.dtype is None:
-        notes.append("fn can't run in float64, so influence as faint as rounding is left out")
-    if not all(bool(value.isfinite().all()) for value in reach.outputs.values()):
-        notes.append("the output is non-finite at x; non-finite gradients count as no influence")
-
     maps = {}
     rows = found.split([shape.numel() for shape in output_shapes.values()])
     for (path, output_shape), row in zip(output_shapes.items(), rows, strict=True):
         blocks = row.split([shape.numel() for shape in input_shapes.values()], dim=1)
         for (key, shape), block in zip(input_shapes.items(), blocks, strict=True):
             maps[path, reach.subject.name_of(key)] = block.reshape(output_shape + shape)
-    return Influence(maps, notes, {path: len(shape) for path, shape in output_shapes.items()})
+    return Influence(
+        maps, list(_notes(reach)), {p: len(shape) for p, shape in output_shapes.items()}
+    )
+
+
+def _notes(reach: Reach) -> Iterator[str]:
+    method = "gradients" if reach.has_gradient else "replacing the integers,"
+    yield f"from {method} at {wording.count(reach.points, 'point')}"
+    if not reach.is_settled:
+        yield "new points were still adding to the map, so it may be incomplete"
+    if reach.dtype is None:
+        yield "fn can't run in float64, so influence as faint as rounding is left out"
+    if reach.subject.native_run.is_compiled:
+        yield "compiled code was run eagerly"
+    if not all(bool(value.isfinite().all()) for value in reach.outputs.values()):
+        yield "the output is non-finite at x; non-finite gradients count as no influence"
 
 
 def along(

@@ -13,20 +13,19 @@ from torch import Tensor
 
 from gradproof._torch import trees
 from gradproof.numeric import floats
-from gradproof.numeric.errors import Inconclusive
+from gradproof.numeric.errors import Failed, Inconclusive
 from gradproof.numeric.rerun.copies import Adjust
 from gradproof.numeric.rerun.dispatch_mode import Draw
 from gradproof.numeric.rerun.fidelity import require_repeatable
 from gradproof.numeric.rerun.function_mode import Observer
 from gradproof.numeric.rerun.rerunner import Rerunner, Values
+from gradproof.trace import optable
 
 Inputs = dict[int, Tensor]  # values for the input tensors, by id
 
 _FEWEST_POINTS = 8
 _MOST_POINTS = 160
 _NEGLIGIBLE = 1e-10
-# How many random numbers these use up depends on their arguments.
-_UNEVEN_DRAWS = {"rrelu_with_noise", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Groups:
 
     def largest(self, values: Mapping[Any, Tensor | None]) -> Tensor:
         """The largest finite size in each group."""
-        found = torch.zeros(self.count + 1, dtype=torch.float64)
+        found = torch.zeros(self.count + 1, dtype=torch.float64, device="cpu")
         for key, labels in self.labels.items():
             if (value := values.get(key)) is not None:
                 sizes = value.double().abs().nan_to_num_(0, 0).cpu()
@@ -63,7 +62,7 @@ class Reach:
         if not self.outputs:
             raise ValueError("fn: it returns no tensor")
         self.dtype: torch.dtype | None = None
-        with suppress(Exception):
+        with suppress(Failed):
             if floats.same_shapes(subject.values(), run.values):
                 self.dtype = torch.float64
         self.fixed: Inputs = {}  # elements that keep their value at every point
@@ -73,39 +72,53 @@ class Reach:
 
     def by_gradient(self, outputs: Groups, inputs: Groups, *, exhaustive: bool) -> Tensor:
         """A boolean matrix. If not `exhaustive`, keep near x and ignore negligible gradients."""
-        found = torch.zeros(outputs.count, inputs.count, dtype=torch.bool)
+        found = torch.zeros(outputs.count, inputs.count, dtype=torch.bool, device="cpu")
         last_news, self.points, varies = 0, 0, False
         most = _MOST_POINTS if exhaustive else 2 * _FEWEST_POINTS
         for number, point in enumerate(self._points(wide=exhaustive)):
             if varies and exhaustive and number % 3 == 0:
                 point = _favouring(point, inputs, ~found.any(0))
-            try:
-                sizes = self._gradient_sizes(point, number, outputs, inputs)
-            except Exception:
-                if number == 0:
-                    raise
-                sizes = None  # The point is outside the function's domain.
-            if sizes is not None:
-                self.points += 1
-                news = (sizes > (0 if exhaustive else _NEGLIGIBLE * sizes.amax(1, True))) & ~found
-                if news.any():
-                    news &= self._is_reproducible(sizes, point, number, outputs, inputs)
-                if news.any():
-                    found |= news
-                    last_news, varies = number, number > 0
+            news = self._new_links(found, point, number, outputs, inputs, exhaustive=exhaustive)
+            if news.any():
+                found |= news
+                last_news, varies = number, number > 0
             enough = max(_FEWEST_POINTS, 3 * last_news + 16 if varies else 0)
             self.is_settled = number + 1 >= enough or bool(found.all())
             if self.is_settled or number + 1 >= most:
                 break
         return found
 
+    def _new_links(
+        self,
+        found: Tensor,
+        point: Inputs,
+        seed: int,
+        outputs: Groups,
+        inputs: Groups,
+        *,
+        exhaustive: bool,
+    ) -> Tensor:
+        try:
+            sizes = self._gradient_sizes(point, seed, outputs, inputs)
+        except Failed:
+            if point is self.inputs:
+                raise
+            return torch.zeros_like(found)  # The point is outside the function's domain.
+        self.points += 1
+        news = (sizes > (0 if exhaustive else _NEGLIGIBLE * sizes.amax(1, True))) & ~found
+        return (
+            news & self._is_reproducible(sizes, point, seed, outputs, inputs)
+            if news.any()
+            else news
+        )
+
     def by_value(self, outputs: Groups, inputs: Groups, holder: Any = None) -> Tensor:
         """A boolean matrix: does replacing an input group change an output group?
 
         `holder` makes an observer for each run: `holder()` records, and calling that replays.
         """
-        found = torch.zeros(outputs.count, inputs.count, dtype=torch.bool)
-        tested = torch.zeros(inputs.count, dtype=torch.bool)
+        found = torch.zeros(outputs.count, inputs.count, dtype=torch.bool, device="cpu")
+        tested = torch.zeros(inputs.count, dtype=torch.bool, device="cpu")
         self.points = 0
         for number, point in enumerate(itertools.islice(self._points(wide=False), 3)):
             held = holder() if holder else None
@@ -114,30 +127,39 @@ class Reach:
                 continue
             self.points += 1
             for group in range(inputs.count):
-                for other in self._replacements(point, number):
-                    changed = {
-                        key: value.where(inputs.labels[key].to(value.device) != group, other[key])
-                        for key, value in point.items()
-                    }
-                    values = self._evaluate(changed, number, held and held.again())
-                    if values and all(_as_finite(values[path], base[path]) for path in base):
-                        found[:, group] |= outputs.largest(self._changes(values, base)) > 0
-                        tested[group] = True
-                        break
-        is_uneven = any(name in _UNEVEN_DRAWS for draws in self._draws for name, _ in draws)
-        if is_uneven or len(self._draws) > 1:
+                if values := self._with_group_replaced(point, number, held, base, inputs, group):
+                    found[:, group] |= outputs.largest(self._changes(values, base)) > 0
+                    tested[group] = True
+        if self._draws_depend_on_values():
             if self.has_gradient:  # Changing one value would shift everyone's noise.
                 return torch.zeros_like(found)
             raise Inconclusive("the random numbers that fn draws depend on x; try eval()")
         if not tested.all():
             raise Inconclusive("fn fails, changes shape or stops being finite when x changes")
         if found.any() and self.dtype:
-            require_repeatable(self.subject, self.subject.values())
+            require_repeatable(self.subject, self.subject.values(), self.subject.values())
         return found
+
+    def _with_group_replaced(
+        self, point: Inputs, seed: int, held: Any, base: Values, inputs: Groups, group: int
+    ) -> Values | None:
+        for other in self._replacements(point, seed):
+            changed = {
+                key: value.where(inputs.labels[key].to(value.device) != group, other[key])
+                for key, value in point.items()
+            }
+            values = self._evaluate(changed, seed, held and held.again())
+            if values and all(_as_finite(values[path], base[path]) for path in base):
+                return values
+        return None
+
+    def _draws_depend_on_values(self) -> bool:
+        names = {name for draws in self._draws for name, _ in draws}
+        return len(self._draws) > 1 or not names.isdisjoint(optable.UNEVEN_DRAWS)
 
     def _evaluate(self, point: Inputs, seed: int, observer: Observer | None) -> Values | None:
         observers: Sequence[Observer] = [observer] if observer else []
-        with suppress(Exception):
+        with suppress(Failed):
             with self.subject.run(
                 self.dtype, adjust=_at(point), seed=seed, observers=observers
             ) as run:
@@ -172,14 +194,14 @@ class Reach:
                 rows.append(
                     inputs.largest(dict(zip(point, run.backward(weights, copies), strict=True)))
                 )
-        return torch.stack(rows) / scale if rows else torch.zeros(0, inputs.count)
+        return torch.stack(rows) / scale if rows else torch.zeros(0, inputs.count, device="cpu")
 
     def _is_reproducible(
         self, sizes: Tensor, point: Inputs, seed: int, outputs: Groups, inputs: Groups
     ) -> Tensor:
         """A true gradient, however faint, survives rounding differently. Rounding noise doesn't."""
         if self.dtype:
-            with suppress(Exception):
+            with suppress(Failed):
                 rough = self._gradient_sizes(point, seed, outputs, inputs, bits=40)
                 return (rough - sizes).abs() < 1e-4 * sizes
         return sizes > 2.0 ** (4 - floats.bits(self.subject.native_run.coarsest)) * sizes.amax(
@@ -216,7 +238,8 @@ def _as_finite(new: Tensor, old: Tensor) -> bool:
 
 
 def _draw(draw: Callable[..., Tensor], x: Tensor, seed: int, *args: Any) -> Tensor:
-    return draw(*args, x.shape, generator=torch.Generator().manual_seed(seed)).to(x.device)
+    generator = torch.Generator().manual_seed(seed)
+    return draw(*args, x.shape, generator=generator, device="cpu").to(x.device)
 
 
 def _random_like(x: Tensor, number: int, place: int, *, wide: bool) -> Tensor:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from gradproof._torch import private, trees
 from gradproof.numeric import floats
+from gradproof.numeric.errors import Failed
 
 # Changes a fresh copy in place. It is given the original, then the copy.
 Adjust = Callable[[Tensor, Tensor], object]
@@ -27,6 +29,7 @@ class Copies:
     adjust: Adjust | None
     forced: set[int]  # need a gradient, though the original doesn't ask for one
     spare: dict[int, Tensor]  # float64 memory kept between runs: fresh pages are slow
+    with_grads: bool = False  # a twin starts with a copy of its original's `.grad`
     originals: dict[int, Tensor] = field(default_factory=dict)
     copies: dict[int, Tensor] = field(default_factory=dict)
     used: set[int] = field(default_factory=set)  # values were read, not just the shape or dtype
@@ -73,6 +76,24 @@ class Copies:
                 self._expose(tensor, twin)
         return twin
 
+    @contextmanager
+    def lent_to(self, original: Tensor) -> Iterator[None]:
+        """For code that no mode may enter: the original itself holds its twin's memory a while."""
+        twin = self.of(original)
+        memory, needs_gradient = original.data, original.requires_grad
+        grad = original.grad if original.is_leaf else None
+        with private.version_kept(original):
+            try:
+                original.data = twin.detach()
+                if original.is_leaf:
+                    original.grad = twin.grad
+                self.copies[id(original)] = original
+                yield
+            finally:
+                original.data = memory
+                if original.is_leaf:
+                    original.requires_grad_(needs_gradient).grad = grad
+
     def release(self) -> None:
         for key, dtype in self.exposed.items():
             if dtype is not None:
@@ -85,7 +106,7 @@ class Copies:
             self.exposed[id(tensor)] = tensor.grad_dtype
             tensor.grad_dtype = None  # or its gradient would be rounded to its own dtype
         else:
-            raise TypeError(f"compiled code holds a {floats.name(tensor.dtype)} tensor")
+            raise Failed(f"compiled code holds a {floats.name(tensor.dtype)} tensor")
 
     def _copy(self, original: Tensor) -> Tensor:
         key, dtype = id(original), floats.promote(original.dtype, self.dtype)
@@ -101,4 +122,7 @@ class Copies:
             twin.requires_grad = True  # `torch.func` transforms forbid the method
             for hook in private.gradient_hooks(original):
                 twin.register_hook(hook)
+        if self.with_grads and original.is_leaf and original.grad is not None:
+            twin.grad = grad = original.grad.to(dtype, copy=True)
+            self.adopt(grad)
         return twin

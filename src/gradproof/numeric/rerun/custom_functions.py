@@ -14,20 +14,20 @@ from torch.autograd import Function
 
 from gradproof._torch import private, trees
 from gradproof._torch.patches import Patch
+from gradproof.numeric.errors import call_theirs
 
 Handle = Callable[[Any, Callable[..., Any], Any, Any], Any]  # (function, apply, args, kwargs)
 
 
 class Functions:
-    """Sends this thread's `Function.apply` calls to `handle`.
+    """Sends this thread's `Function.apply` calls to a handler.
 
     Since PyTorch 2.14 an alias made earlier, like `relu = ReLU.apply`, goes straight to C. That
     code still looks up `forward`, so it is given one that makes the call again, properly. C then
     gives the results a history of its own, which `real` undoes wherever they are used.
     """
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+    def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._is_expected = False
         self._callers_grad_mode: bool | None = None  # set from an alias's entry to its forward
@@ -37,9 +37,9 @@ class Functions:
         return self._real[id(tensor)][1] if id(tensor) in self._real else tensor
 
     @contextmanager
-    def intercepted(self) -> Iterator[None]:
+    def intercepted(self, handle: Handle) -> Iterator[None]:
         owner, name = private.FUNCTION_APPLY
-        patches = [Patch(owner, name, self._wrap_apply)]
+        patches = [Patch(owner, name, functools.partial(self._wrap_apply, handle))]
         if owner is Function:
             patches.append(Patch(type(Function), "__getattribute__", self._wrap_lookup))
         with ExitStack() as stack:
@@ -48,19 +48,19 @@ class Functions:
                 stack.callback(patch.undo)
             yield
 
-    def _wrap_apply(self, outer: Any) -> Any:
+    def _wrap_apply(self, handle: Handle, outer: Any) -> Any:
         def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
             inner = private.function_apply(outer, cls)
             if threading.get_ident() != self._thread:
-                return inner(*args, **kwargs)
-            return self._handle(cls, functools.partial(self._enter, inner), args, kwargs)
+                return call_theirs(inner, *args, **kwargs)
+            return handle(cls, functools.partial(self._enter, inner), args, kwargs)
 
         return classmethod(apply)
 
     def _enter(self, apply: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._is_expected = True
         try:
-            return apply(*args, **kwargs)
+            return call_theirs(apply, *args, **kwargs)
         finally:
             self._is_expected = False
 

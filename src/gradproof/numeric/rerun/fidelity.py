@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from gradproof._torch import trees
 from gradproof.numeric import floats
-from gradproof.numeric.errors import Inconclusive
+from gradproof.numeric.errors import Failed, Inconclusive, NoFloat64
 from gradproof.numeric.rerun.rerunner import Rerunner, Values, nudging
 
+Rerun = Callable[..., Values]  # called like `Rerunner.values`
 
-def require_repeatable(subject: Rerunner, values: Values) -> None:
-    """Raise unless another float64 run gives `values` again."""
-    again = subject.values()
-    if not floats.same_shapes(values, again) or any(
-        floats.largest(floats.difference(value, again[path])) > 1e-13 * floats.largest(value)
-        for path, value in values.items()
+
+def require_repeatable(subject: Rerunner, first: Values, again: Values, bits: int = 53) -> None:
+    """Raise unless two runs agree, but for the last digits, which parallel sums may change."""
+    tolerance = 1e-13 if bits == 53 else 2.0 ** (2 - min(bits, 20))
+    if not floats.same_shapes(first, again) or any(
+        floats.largest(floats.difference(value, again[path])) > tolerance * floats.largest(value)
+        for path, value in first.items()
     ):
         raise Inconclusive(
             f"{subject.name} gives a different result each time, even from the same inputs, "
@@ -26,42 +29,48 @@ def require_repeatable(subject: Rerunner, values: Values) -> None:
         )
 
 
-def require_faithful(
-    subject: Rerunner, native: Values, precise: Values, rerun: Callable[..., Values] | None = None
-) -> None:
-    """Raise unless rounding explains how the float64 run differs from the run as written.
-
-    `rerun` gives such values again, and is called like `Rerunner.values`, its default.
-    """
-    dtype = subject.native_run.coarsest
+def require_faithful(subject: Rerunner, native: Values, precise: Values, rerun: Rerun) -> None:
+    """Raise unless rounding explains how the float64 run differs from the run as written."""
     if not floats.same_shapes(native, precise):
         raise Inconclusive(f"in float64, the results of {subject.name} take another shape")
-    bits = min(floats.bits(dtype), 24)
+    path = _unexplained(subject, native, precise, rerun)
+    if path is None:
+        return
+    require_repeatable(subject, precise, rerun(torch.float64))
+    run = subject.native_run
+    worst = floats.largest(floats.difference(native[path], precise[path]))
+    problem = (
+        f"{subject.name} computes something else in float64: its {path} moves by {worst:.1e}, "
+        f"more than {floats.name(run.coarsest)} rounding explains"
+    )
+    is_on_gpu = any(tensor.is_cuda for tensor in subject.tensors.values())
+    if run.reads_dtype or run.has_custom_functions or run.exports or is_on_gpu:
+        raise NoFloat64(problem)
+    raise Inconclusive(f"{problem}. It may share memory with NumPy, or sit exactly on a threshold")
+
+
+def _unexplained(subject: Rerunner, native: Values, precise: Values, rerun: Rerun) -> str | None:
+    """A result that is further from its float64 value than rounding can be made to move it."""
+    bits = min(subject.native_run.bits, 24)
     drifts = {path: _distance(native[path], value) for path, value in precise.items()}
     given = [subject.tensors[key] for key in subject.forced]
     least = min((floats.typical(trees.real(tensor)) for tensor in given), default=0.0)
-    allowed = {p: 2.0 ** (5 - bits) * (least + _distance(v, 0 * v)) for p, v in precise.items()}
+    allowed = {path: 2.0 ** (5 - bits) * (least + floats.norm(v)) for path, v in precise.items()}
+
+    def excess() -> str | None:
+        return next((path for path in precise if drifts[path] > allowed[path]), None)
+
     for seed, keep in enumerate((bits, bits, bits - 1, bits - 2, bits - 3)):
-        if all(drifts[path] <= allowed[path] for path in precise):
-            return
-        try:  # How far does rounding to about that many bits move this function?
+        if excess() is None:
+            break
+        with suppress(Failed):
             adjust = nudging(keep - 1, seed) if seed else None
-            rough = (rerun or subject.values)(torch.float64, bits=keep, adjust=adjust)
-        except Exception:
-            continue
-        for path in precise if floats.same_shapes(rough, precise) else ():
-            allowed[path] = max(allowed[path], 16 * _distance(rough[path], precise[path]))
-    for path in precise:
-        if drifts[path] > allowed[path]:
-            require_repeatable(subject, subject.values())
-            worst = floats.largest(floats.difference(native[path], precise[path]))
-            raise Inconclusive(
-                f"{subject.name} computes something else in float64: its {path} moves by "
-                f"{worst:.1e}, more than {floats.name(dtype)} rounding explains. It may branch on "
-                "the dtype, share memory with NumPy, or sit exactly on a threshold"
-            )
+            rough = rerun(torch.float64, bits=keep, adjust=adjust)
+            for path in precise if floats.same_shapes(rough, precise) else ():
+                allowed[path] = max(allowed[path], 16 * _distance(rough[path], precise[path]))
+    return excess()
 
 
 def _distance(a: Tensor, b: Tensor) -> float:
     """Masks made of huge numbers are left out: they would hide everything else."""
-    return float(floats.difference(a, b).where(b.abs() < 1e30, 0).norm())
+    return float(floats.difference(a, b).masked_fill_(~(b.abs() < 1e30), 0).norm())

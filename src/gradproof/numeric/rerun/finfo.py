@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gradproof._torch.patches import Patch
+from gradproof.numeric.errors import call_theirs
 
 _FINFO = torch.finfo
 
@@ -20,7 +21,7 @@ def as_written(limits: dict[Any, Any], *, record: bool) -> Iterator[None]:
     is_active = True
 
     def finfo(*args: Any, **kwargs: Any) -> Any:
-        caller, found = sys._getframe(1), _FINFO(*args, **kwargs)
+        caller, found = sys._getframe(1), call_theirs(_FINFO, *args, **kwargs)
         where = (caller.f_code, caller.f_lasti)
         if is_active and record:
             limits[where] = found
@@ -29,7 +30,7 @@ def as_written(limits: dict[Any, Any], *, record: bool) -> Iterator[None]:
     def wrap(outer: Any) -> Any:
         def attribute(name: str) -> Any:
             if name != "finfo":
-                return outer(name)
+                return call_theirs(outer, name)
             # Modules that are first imported now, and the compiler's tables, keep what they get.
             caller = sys._getframe(1)
             is_internal = caller.f_globals.get("__name__", "").startswith("torch._")

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -16,28 +15,23 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradproof._torch import private, trees
+from gradproof._torch import operations, private, trees
 from gradproof.numeric import floats
-from gradproof.numeric.errors import Inconclusive
+from gradproof.numeric.errors import Inconclusive, call_theirs
 from gradproof.numeric.rerun import finfo
 from gradproof.numeric.rerun.copies import Copies
 from gradproof.numeric.rerun.custom_functions import Functions
 from gradproof.numeric.rerun.dispatch_mode import NativeRun
 from gradproof.numeric.rerun.snapshot import State
-from gradproof.source.files import PACKAGE, is_library
+from gradproof.source import files
+from gradproof.source.frames import Sites, frames
+from gradproof.source.sites import Instruction
+from gradproof.trace import optable
+from gradproof.trace.records import CutKind
 
-Site = tuple[CodeType, int]  # an instruction; `source.locate` turns it into a span
-
-ESCAPES = {"item", "tolist", "numpy", "__array__", "__float__", "__complex__"}
-_CASTS = {"float", "half", "bfloat16"}
-_TAKES_ONLY_THE_FORM = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_PLUMBING = (
-    PACKAGE,
-    contextlib.__file__,
-    torch.overrides.__file__,
-    torch.autograd.function.__file__,
-)
+_SITES = Sites()
+# PyTorch's files that only pass a call on, and so are never the line to show.
+_MACHINERY = (torch.autograd.function.__file__, private.FOLDER + "_library", contextlib.__file__)
 
 
 @dataclass(frozen=True)
@@ -49,9 +43,21 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     custom: Any = None  # the `Function` subclass, if it is one
+    through: Callable[..., Any] = call_theirs  # is given the function and the arguments
 
     def __call__(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
+        return self.through(self.function, *self.args, **self.kwargs)
+
+    @property
+    def op(self) -> str:
+        """Its name in the table of operations."""
+        return optable.FUNCTION if self.custom else _describe(self.function).name
+
+    @property
+    def escapes(self) -> bool:
+        """Does it hand floating-point values to Python or NumPy?"""
+        kind = optable.ESCAPES.get(self.op)
+        return kind not in (None, CutKind.DISCRETE) and self.op != "format"
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -76,6 +82,8 @@ class Call:
         return replace(self, kwargs={**self.kwargs, name: value})
 
 
+_describe = functools.lru_cache(maxsize=4096)(operations.describe)
+
 Proceed = Callable[[Call], Any]
 Observer = Callable[[Call, Proceed], Any]  # returns the call's result, usually `proceed(call)`
 
@@ -85,25 +93,19 @@ def is_live(tensor: Tensor) -> bool:
 
 
 def enter(fn: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-    """Call the user's function. `site` looks no further out than this frame."""
-    return fn(*inputs)
+    """Call the user's function. To `site`, the frames further out are those of our caller."""
+    return call_theirs(fn, *inputs)
 
 
-def site() -> Site:
+def site() -> Instruction:
     """The user's innermost line; failing that a library's, torch's own, or the call to us."""
-    inside: list[Site] = []
-    outside: list[Site] = []
-    frames = inside
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not outside:
-        if frame.f_code is enter.__code__:
-            frames = outside
-        elif not frame.f_code.co_filename.startswith(_PLUMBING):
-            frames.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    own = [found for found in inside if not is_library(found[0].co_filename)]
-    others = [found for found in inside if not found[0].co_filename.startswith(_TORCH)]
-    return (own or others or inside or outside)[0]
+    found = _SITES.deep()
+    inside = itertools.takewhile(lambda f: f.f_code is not enter.__code__, frames(sys._getframe()))
+    if any(map(_SITES.is_user, inside)):
+        return found.instruction
+    library = [line for line in found.library if not line.file.startswith(_MACHINERY)]
+    others = [line for line in library if not line.file.startswith(private.FOLDER)]
+    return (others or library or [found.instruction])[0]
 
 
 class Calls(TorchFunctionMode):
@@ -113,7 +115,9 @@ class Calls(TorchFunctionMode):
         super().__init__()
         self.copies, self.native_run, self.state = copies, native_run, state
         self.observers: Sequence[Observer] = ()
-        self._functions = Functions(self._apply)
+        self.ran_backward = False
+        self._functions = Functions()
+        self._custom_depth = 0
         numpy = sys.modules.get("numpy")
         self._kinds = (Tensor, torch.dtype, torch.Generator, *([numpy.float32] if numpy else []))
 
@@ -124,7 +128,7 @@ class Calls(TorchFunctionMode):
         epsilons = finfo.as_written(self.native_run.limits, record=self.copies.dtype is None)
         torch.set_default_dtype(floats.promote(default, self.copies.dtype))
         try:
-            with epsilons, self._functions.intercepted(), self:
+            with epsilons, self._functions.intercepted(self._apply), self:
                 yield
         finally:
             torch.set_default_dtype(default)
@@ -138,13 +142,30 @@ class Calls(TorchFunctionMode):
             name = getattr(func.__self__, "__name__", name)
         if private.is_higher_order(func):
             return self._branch(name, *args)
-        if name == "dtype" and not is_library(sys._getframe(1).f_code.co_filename):
-            self.native_run.reads_dtype = True
         call = Call(name, func, *trees.replace(self._substitute, (args, kwargs or {}), self._kinds))
+        self.ran_backward |= name == "backward"
+        if self.copies.dtype is None:
+            self._take_note(call, _SITES.caller(sys._getframe(1)).f_code.co_filename)
         result = self._observe(self._adapt(call))
-        if name in ESCAPES or result is None or next(trees.tensors(result), None) is not None:
+        if call.escapes or result is None or next(trees.tensors(result), None) is not None:
             self._note_use(call)
         return result
+
+    def _take_note(self, call: Call, caller: str) -> None:
+        """Remember what bears on whether this function can be run in another dtype."""
+        run, op = self.native_run, call.op
+        run.reads_dtype |= op == "dtype" and not files.is_library(caller)
+        if caller.startswith(private.FOLDER):
+            return
+        run.may_branch |= optable.ESCAPES.get(op) not in (None, CutKind.NUMPY)
+        run.may_branch |= op in optable.SELECTS_BY_VALUE or _indexes_by_mask(call)
+        run.casts |= op in optable.NARROWING_CASTS or _names_a_narrow_dtype(call)
+        if op in optable.RAW_MEMORY and trees.is_float(call.args[0]):
+            run.met_foreign_code("it takes the address of a tensor's memory")
+        elif optable.ESCAPES.get(op) is CutKind.NUMPY and trees.is_float(call.args[0]):
+            run.exports = True
+            if run.casts or self._custom_depth or private.in_backward():
+                run.met_foreign_code("it computes outside PyTorch, on NumPy arrays")
 
     def _branch(self, name: str, *args: Any) -> Any:
         """Operators that trace code can't see the copies, but `cond` is just an `if`."""
@@ -152,14 +173,21 @@ class Calls(TorchFunctionMode):
             raise Inconclusive(f"{name} traces its own code, so it can't be re-run in float64")
         condition, if_true, if_false, operands = args
         with self:
-            return (if_true if condition else if_false)(*operands)
+            return call_theirs(if_true if condition else if_false, *operands)
 
     def _apply(self, function: Any, apply: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = trees.replace(self.stand_in, (args, kwargs))
         if function is CheckpointFunction and any(map(is_live, trees.tensors(args))):
-            return args[0](*args[2:])  # It only saves memory, and would refuse `autograd.grad`.
+            # It only saves memory, and would refuse `autograd.grad`.
+            return call_theirs(args[0], *args[2:])
         self.native_run.has_custom_functions = True
-        return self._observe(Call(function.__name__, apply, args, kwargs, function))
+        for tensor in trees.tensors((args, kwargs)):  # It may read them out of our sight.
+            self.copies.use(tensor)
+        self._custom_depth += 1
+        try:
+            return self._observe(Call(function.__name__, apply, args, kwargs, function))
+        finally:
+            self._custom_depth -= 1
 
     def _substitute(self, value: Any) -> Any:
         if isinstance(value, torch.Generator):
@@ -175,15 +203,17 @@ class Calls(TorchFunctionMode):
     def _adapt(self, call: Call) -> Call:
         """Keep the meaning of calls that would notice the copies."""
         first = call.args[0] if call.args else None
-        if call.name in _CASTS and self.copies.dtype is not None:
+        if call.name in optable.NARROWING_CASTS and self.copies.dtype is not None:
             return Call("to", Tensor.to, (first, self.copies.dtype), call.kwargs)
         if call.name in ("numpy", "__array__"):  # We may have asked for a gradient ourselves.
-            return replace(call, function=functools.partial(_detached, call.function))
+            return replace(call, through=_detached)
         if call.name == "requires_grad" and call.args[1:]:
             return Call("requires_grad_", Tensor.requires_grad_, call.args, {})
         if call.name == "rms_norm" and call.argument(3, "eps") is None:
             dtype = torch.promote_types(call.argument(0, "input").dtype, torch.float32)
             return call.with_argument(3, "eps", torch.finfo(dtype).eps)
+        if call.name in optable.CUDNN_RNNS and call.args[0].is_cuda and _drops_out(call):
+            return replace(call, through=_without_cudnn)
         return call
 
     def _observe(self, call: Call) -> Any:
@@ -198,10 +228,10 @@ class Calls(TorchFunctionMode):
 
     def _note_use(self, call: Call) -> None:
         given = call.tensors
-        if call.name.endswith("_like") or call.name.startswith("new_"):
+        if call.name in optable.TEMPLATES:
             given = given[1:]
-        for tensor in given[:1] if call.name in _TAKES_ONLY_THE_FORM else given:
-            self.copies.use(tensor)
+        for tensor in given[:1] if call.name in optable.FIRST_ONLY else given:
+            self.copies.use(private.layers(tensor)[-1])
 
 
 def _step(observer: Observer, proceed: Proceed, call: Call) -> Any:
@@ -209,4 +239,26 @@ def _step(observer: Observer, proceed: Proceed, call: Call) -> Any:
 
 
 def _detached(method: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return method(tensor.detach(), *args, **kwargs)
+    return call_theirs(method, tensor.detach(), *args, **kwargs)
+
+
+def _names_a_narrow_dtype(call: Call) -> bool:
+    given = (*call.args, *call.kwargs.values())
+    return any(isinstance(item, torch.dtype) and floats.bits(item) < 53 for item in given)
+
+
+def _indexes_by_mask(call: Call) -> bool:
+    return call.op == "getitem" and any(t.dtype == torch.bool for t in call.tensors[1:])
+
+
+def _drops_out(call: Call) -> bool:
+    return any(isinstance(argument, float) and argument > 0 for argument in call.args)
+
+
+def _without_cudnn(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """cuDNN keeps a random state of its own for dropout, which no run can repeat."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        return call_theirs(function, *args, **kwargs)
+    finally:
+        torch.backends.cudnn.enabled = was_enabled

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -12,8 +11,10 @@ import torch
 from torch import Tensor
 
 from gradproof._torch import private, trees
+from gradproof._torch.patches import Patch
 from gradproof.numeric import floats
-from gradproof.numeric.errors import quote
+from gradproof.numeric.errors import Failed, Inconclusive, call_theirs, their_errors_as_failed
+from gradproof.numeric.rerun import foreign
 from gradproof.numeric.rerun.copies import Adjust, Copies
 from gradproof.numeric.rerun.dispatch_mode import Kernels, NativeRun
 from gradproof.numeric.rerun.function_mode import Calls, Observer, enter
@@ -31,6 +32,8 @@ class Run:
 
     calls: Calls
     kernels: Kernels
+    is_bare: bool  # no mode is active, so compiled code runs as it is
+    given: dict[int, Tensor] = field(default_factory=dict)  # what it got for each input
     outputs: dict[str, Tensor] = field(default_factory=dict)  # real, and still in the graph
     values: Values = field(default_factory=dict)
     numbers: set[str] = field(default_factory=set)  # outputs that were not tensors
@@ -40,14 +43,30 @@ class Run:
     def copies(self) -> Copies:
         return self.calls.copies
 
+    @contextmanager
+    def watching(self, observers: Sequence[Observer] = ()) -> Iterator[None]:
+        native_run = self.calls.native_run
+        with ExitStack() as stack:
+            if not self.is_bare:
+                stack.enter_context(self.calls.active(observers))
+                stack.enter_context(self.kernels)
+            if self.copies.dtype is None and not (self.is_bare or native_run.foreign):
+                stack.enter_context(foreign.noticing_extensions(native_run.met_foreign_code))
+            yield
+
     def backward(self, weights: Mapping[str, Tensor], leaves: list[Tensor]) -> list[Tensor | None]:
         """The gradient of the weighted sum of the outputs; None where autograd gives none."""
         live = {name: self.outputs[name] for name in weights if self.outputs[name].requires_grad}
         if not live or not leaves:
             return [None] * len(leaves)
-        seeds = [weights[name].to(output.dtype) for name, output in live.items()]
-        with self.calls.active(), self.kernels:
-            found = private.gradients(list(live.values()), seeds, leaves)
+        # Some kernels write their result over the gradient that they are given.
+        seeds = [weights[name].to(output.dtype, copy=True) for name, output in live.items()]
+        for seed in seeds:
+            self.copies.adopt(seed)
+        with their_errors_as_failed(), self.watching():
+            # Compiled code frees its graph as it goes, and refuses to keep it.
+            keep = not self.is_bare
+            found = call_theirs(private.gradients, list(live.values()), seeds, leaves, keep)
         return [None if grad is None else trees.real(grad.detach().to_dense()) for grad in found]
 
     def gradients(self, weights: Mapping[str, Tensor]) -> dict[int, Tensor | None]:
@@ -71,7 +90,15 @@ class Run:
 class Rerunner:
     """A function and its inputs. Every run starts from the state that the caller left."""
 
-    def __init__(self, name: str, fn: Any, inputs: Sequence[Any], *, objects: bool = True) -> None:
+    def __init__(
+        self,
+        name: str,
+        fn: Any,
+        inputs: Sequence[Any],
+        *,
+        objects: bool = True,
+        with_grads: bool = False,
+    ) -> None:
         if not callable(fn):
             raise TypeError(f"{name}: expected a function or module, not {type(fn).__name__}")
         self.name, self.fn, self.inputs, self.objects = name, fn, tuple(inputs), objects
@@ -80,7 +107,8 @@ class Rerunner:
         self.forced: set[int] = set()
         self.tensors: dict[int, Tensor] = {}  # every outside tensor seen, by id
         self.input_names: dict[int, str] = {}
-        self._spare: dict[int, Tensor] = {}
+        self.spare: dict[int, Tensor] = {}
+        self._with_grads = with_grads
         self._state = State()
         self._state.include(fn)
         for place, value in enumerate(inputs):
@@ -105,13 +133,13 @@ class Rerunner:
     def force(self, keys: Sequence[int], attempt: Callable[[], object]) -> dict[int, str]:
         """Ask a gradient for as many of `keys` as `attempt` can bear, and say why not the rest.
 
-        An error that `attempt` raises regardless is the user's own, and passes through.
+        A failure that `attempt` meets regardless is the user's own, and passes through.
         """
         self.forced = set(keys)
         try:
             attempt()
             return {}
-        except Exception:
+        except Failed:
             if not keys:
                 raise
         self.forced = set()
@@ -121,9 +149,9 @@ class Rerunner:
             self.forced.add(key)
             try:
                 attempt()
-            except Exception as error:  # Some arguments, like class weights, refuse a gradient.
+            except Failed as error:  # Some arguments, like class weights, refuse a gradient.
                 self.forced.remove(key)
-                refused[key] = quote(error)
+                refused[key] = str(error)
         attempt()
         return refused
 
@@ -136,54 +164,99 @@ class Rerunner:
         adjust: Adjust | None = None,
         observers: Sequence[Observer] = (),
         seed: int | None = None,
+        bare: bool = False,
     ) -> Iterator[Run]:
-        """Call the function in `dtype`, or as written if that is None. Do that one first."""
+        """Call the function in `dtype`, or as written if that is None. Do that one first.
+
+        A `bare` run has no modes: it is quick, and compiled code runs as it is and not eagerly.
+        Raises `Failed` if the function does.
+        """
+        if dtype is not None and self.native_run.foreign:
+            raise Failed(self.native_run.foreign)
         self.runs += 1
-        copies = Copies(dtype, adjust, self.forced, self._spare)
-        run = Run(
-            Calls(copies, self.native_run, self._state), Kernels(copies, self.native_run, bits)
-        )
+        native_run = self.native_run
+        copies = Copies(dtype, adjust, self.forced, self.spare, self._with_grads)
+        run = Run(Calls(copies, native_run, self._state), Kernels(copies, native_run, bits), bare)
         with ExitStack() as stack:
             stack.callback(self._state.restore)
             stack.callback(copies.release)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
-            if "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
             if seed is not None:
                 torch.default_generator.manual_seed(seed)
-            hook = torch.nn.modules.module.register_module_forward_pre_hook(self._meet)
-            try:
-                with run.calls.active(observers), run.kernels:
-                    inputs = private.map_inputs(lambda t: self._input(copies, t), self.inputs)
-                    result = enter(self.fn, inputs)
-            finally:
-                hook.remove()
-                self.tensors.update(copies.originals)
-            self._collect(result, run)
+            if bare:
+                self._lend_copies(copies, stack)
+            else:
+                stack.enter_context(foreign.compiled_code_run_eagerly(native_run.met_compiled_code))
+            self._collect(self._call(run, observers), run)
+            if dtype is None:
+                native_run.used |= copies.used
+                native_run.written |= {key for key, t in run.given.items() if private.version(t)}
             yield run
+
+    def _call(self, run: Run, observers: Sequence[Observer]) -> Any:
+        with ExitStack() as stack:
+            stack.callback(self.tensors.update, run.copies.originals)
+            if not run.is_bare:
+                # A global hook would do, but compiled modules warn of those.
+                patch = Patch(torch.nn.Module, "__call__", self._meeting_modules)
+                patch.apply()
+                stack.callback(patch.undo)
+            with their_errors_as_failed(), run.watching(observers):
+                return enter(
+                    self.fn, private.map_inputs(lambda t: self._input(run, t), self.inputs)
+                )
+
+    @property
+    def is_predictable(self) -> bool:
+        """Does it use the same plain tensors at every point? Then a bare run can harm none."""
+        return not self.native_run.may_branch and all(
+            type(tensor) in (Tensor, torch.nn.Parameter)
+            and tensor.layout == torch.strided
+            and (tensor.is_leaf or key in self.input_names)
+            and not tensor.is_inference()
+            for key, tensor in self.tensors.items()
+        )
+
+    def _lend_copies(self, copies: Copies, stack: ExitStack) -> None:
+        """The earlier runs have shown which tensors the function uses."""
+        copies.used |= self.native_run.used
+        for key, tensor in self.tensors.items():
+            if not tensor.is_leaf and key not in self.input_names:
+                raise Inconclusive(
+                    f"{self.name} is compiled, and uses {self.name_of(key)}, which has a history "
+                    "of its own. Pass that tensor as an input"
+                )
+            if key not in self.forced and tensor.is_leaf and not tensor.is_inference():
+                stack.enter_context(copies.lent_to(tensor))
 
     def values(self, dtype: torch.dtype | None = torch.float64, **options: Any) -> Values:
         with self.run(dtype, **options) as run:
             return run.values
 
-    def _meet(self, module: torch.nn.Module, args: object) -> None:
-        self._state.include(module, type(module).__name__)
+    def _meeting_modules(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def meet(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            self._state.include(module, type(module).__name__)
+            return call_theirs(call, module, *args, **kwargs)
 
-    def _input(self, copies: Copies, tensor: Tensor) -> Tensor:
-        with private.unobserved():
-            is_plain = id(tensor) in self.forced or not tensor.is_leaf
-        twin = copies.of(tensor)
-        copies.use(twin)
-        if not is_plain:
-            return twin
-        with private.above_kernels():  # The function may write to it, which a leaf would refuse.
-            return twin.clone()
+        return meet
+
+    def _input(self, run: Run, tensor: Tensor) -> Tensor:
+        if id(tensor) not in run.given:
+            with private.unobserved():
+                is_plain = id(tensor) in self.forced or not tensor.is_leaf
+            twin = run.copies.of(tensor)
+            run.copies.use(twin)
+            # The function may write to it, which a leaf would refuse. The compiler prefers leaves.
+            is_plain &= not run.is_bare or id(tensor) in self.native_run.written
+            with private.above_kernels():
+                run.given[id(tensor)] = twin.clone() if is_plain else twin
+        return run.given[id(tensor)]
 
     def _collect(self, result: Any, run: Run) -> None:
         leaves = list(trees.named(result, "output", objects=self.objects))
         for path, leaf in leaves or trees.named(result, "output", objects=True):
-            if isinstance(leaf, Tensor):
+            if isinstance(leaf, Tensor) and not run.is_bare:
                 leaf = run.calls.stand_in(leaf)
                 run.copies.use(leaf)
             tensor = trees.as_tensor(leaf)

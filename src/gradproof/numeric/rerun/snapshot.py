@@ -21,6 +21,12 @@ Undo = Callable[[], object]
 _MOST_OBJECTS = 20_000
 _LONGEST_CONTAINER = 2_000  # anything longer is data, not state
 _MISSING = object()
+_TRAINING_STATE = (
+    nn.Module,
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+    torch.amp.GradScaler,
+)
 
 
 class State:
@@ -59,27 +65,41 @@ class State:
 def _children(value: Any, path: str) -> Iterator[tuple[object, str]]:
     dot = f"{path}." if path else ""
     if isinstance(value, nn.Module):
-        if any(map(nn.parameter.is_lazy, value.parameters(recurse=False))):
-            raise ValueError(
-                f"fn: {type(value).__name__} has no parameters yet. Call the module once first."
-            )
-        members = [*value.named_parameters(recurse=False), *value.named_buffers(recurse=False)]
-        for key, item in [*members, *value.named_children(), *vars(value).items()]:
-            yield item, dot + key
+        yield from ((item, dot + key) for key, item in _members(value))
     elif isinstance(value, dict | list | tuple | deque):
-        if len(value) <= _LONGEST_CONTAINER:
-            entries = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((item, f"{path}[{index!r}]") for index, item in entries)
-    elif isinstance(value, types.FunctionType):
-        yield from _variables(value)
-    elif isinstance(value, types.MethodType):
-        yield from [(value.__self__, path), (value.__func__, path)]
-    elif isinstance(value, functools.partial):
-        yield value.func, path
-        yield from ((item, f"args[{place}]") for place, item in enumerate(value.args))
-        yield from ((item, key) for key, item in value.keywords.items())
+        yield from _entries(value, path)
+    elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
+        yield from _bound_to(value, path)
     elif _has_attributes(value):
         yield from ((item, dot + key) for key, item in vars(value).items())
+
+
+def _members(module: nn.Module) -> list[tuple[str, object]]:
+    if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+        raise ValueError(
+            f"fn: {type(module).__name__} has no parameters yet. Call the module once first."
+        )
+    tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    return [*tensors, *module.named_children(), *vars(module).items()]
+
+
+def _entries(container: Any, path: str) -> Iterator[tuple[object, str]]:
+    if len(container) <= _LONGEST_CONTAINER:
+        entries = container.items() if isinstance(container, dict) else enumerate(container)
+        for place, (index, item) in enumerate(entries):
+            # An optimizer's state has parameters for keys.
+            yield item, f"{path}[{place if isinstance(index, Tensor) else index!r}]"
+
+
+def _bound_to(function: Any, path: str) -> Iterator[tuple[object, str]]:
+    if isinstance(function, types.MethodType):
+        yield from [(function.__self__, path), (function.__func__, path)]
+    elif isinstance(function, functools.partial):
+        yield function.func, path
+        yield from ((item, f"args[{place}]") for place, item in enumerate(function.args))
+        yield from ((item, key) for key, item in function.keywords.items())
+    else:
+        yield from _variables(function)
 
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[object, str]]:
@@ -107,9 +127,8 @@ def _has_attributes(value: object) -> bool:
 
 
 def _save(value: Any) -> list[Undo]:
-    if isinstance(value, nn.Module):
-        tables = [item for item in vars(value).values() if isinstance(item, dict)]
-        return [_save_entries(table, everything=True) for table in [vars(value), *tables]]
+    if isinstance(value, _TRAINING_STATE):
+        return [_save_entries(table, everything=True) for table in _tables(value)]
     if isinstance(value, types.FunctionType):
         cells = [_save_cell(cell) for cell in value.__closure__ or ()]
         return [*cells, _save_entries(value.__globals__, _global_names(value))]
@@ -122,10 +141,17 @@ def _save(value: Any) -> list[Undo]:
     )
 
 
+def _tables(value: Any) -> list[dict[Any, Any]]:
+    inner = [item for item in vars(value).values() if isinstance(item, dict)]
+    if isinstance(value, torch.optim.Optimizer):
+        inner += [*value.param_groups, *value.state.values()]
+    return [vars(value), *inner]
+
+
 def _save_entries(
     table: dict[Any, Any], keys: list[str] | None = None, *, everything: bool = False
 ) -> Undo:
-    """Outside modules only tensors are put back: a call counter or a log is the user's business."""
+    """Unless `everything`, only tensors are put back: a counter or a log is the user's business."""
     saved = dict(table) if keys is None else {key: table[key] for key in keys}
 
     def undo() -> None:

@@ -9,15 +9,18 @@ from torch import Tensor
 
 from gradproof._torch import trees
 from gradproof.numeric import floats
-from gradproof.numeric.errors import Inconclusive, quote
+from gradproof.numeric.errors import Failed, Inconclusive, NoFloat64
 from gradproof.numeric.rerun.fidelity import require_faithful
 from gradproof.numeric.rerun.rerunner import GRADIENT, Rerunner, Values
+from gradproof.numeric.verification import custom_calls
 from gradproof.numeric.verification.directions import Directions
 from gradproof.numeric.verification.finite_differences import Point
+from gradproof.numeric.verification.stop_gradients import Holds
+from gradproof.trace import optable
 
 
 class Baseline:
-    """Finds what there is to check. Raises `Inconclusive` if float64 can't speak for it."""
+    """Finds what there is to check. Raises `Inconclusive` if there is nothing."""
 
     def __init__(self, subject: Rerunner, notes: list[str], *, strict: bool) -> None:
         self.subject, self.notes = subject, notes
@@ -34,18 +37,35 @@ class Baseline:
         self.directions = Directions(subject, self.keys)
         if not self.directions.tensors:
             raise Inconclusive("fn reaches no floating-point input and no trainable parameter")
-
         self._require_finite(self._native, floats.name(subject.native_run.coarsest))
+        self.holds = Holds(lambda _: not strict, custom_calls.estimators(subject))
+
+    def in_float64(self) -> Point:
+        """Raises `NoFloat64` if that can't speak for the function."""
+        subject = self.subject
         weights = self.directions.weights(subject, self._native, self.paths)
         try:
-            self.point = Point(subject, weights, lambda _: not strict)
-        except Exception as error:
-            raise Inconclusive(f"fn can't run in float64: {quote(error)}") from error
-        self._require_finite(self.point.values, "float64")
-        require_faithful(subject, self._native, self.point.values)
+            point = Point(subject, weights, self.holds)
+        except Failed as error:
+            raise NoFloat64(f"fn can't run in float64: {error}") from None
+        self._require_finite(point.values, "float64")
+        require_faithful(subject, self._native, point.values, subject.values)
+
+        def gradients(dtype: torch.dtype | None, **options: Any) -> Values:
+            with subject.run(dtype, **options) as run:
+                found = run.gradients(weights).items()
+            return {GRADIENT + subject.name_of(k): g.double() for k, g in found if g is not None}
+
         if subject.native_run.reads_dtype:  # It may have one backward for float32, and another.
-            native, precise = self._gradients(None), self._gradients(torch.float64)
-            require_faithful(subject, native, precise, self._gradients)
+            require_faithful(subject, gradients(None), gradients(torch.float64), gradients)
+        return point
+
+    def require_exact_gradient(self) -> None:
+        if any(name in optable.REJECTION_SAMPLERS for name, _ in self.subject.native_run.draws):
+            raise Inconclusive(
+                "fn samples from a Gamma, Beta or Dirichlet distribution, whose gradient is right "
+                "only on average, so differences can't check it"
+            )
 
     def _run_as_written(self) -> None:
         self._backward_error = ""
@@ -53,14 +73,17 @@ class Baseline:
             self._native = values = run.values
             paths = [p for p, out in run.outputs.items() if trees.is_float(out) and out.numel()]
             self.paths = [path for path in paths if path not in run.numbers] or paths
+            sizes = [(run.outputs[p].numel(), run.outputs[p].element_size()) for p in self.paths]
+            self.is_scalar_in_16_bits = sizes == [(1, 2)]
             weights = {p: floats.noise(values[p], 0) * values[p].isfinite() for p in self.paths}
             try:
                 gradients = run.gradients(weights)
-            except Exception as error:
-                if self.subject.forced and isinstance(error, NotImplementedError):
+            except Failed as error:
+                if self.subject.forced and isinstance(error.__cause__, NotImplementedError):
                     raise
-                self._backward_error, gradients = f"backward raised {quote(error)}", {}
+                self._backward_error, gradients = f"backward raised {error}", {}
         self.keys = list(gradients)
+        self.unreached = [key for key, gradient in gradients.items() if gradient is None]
         self.non_finite = non_finite(gradients)
 
     def _labels_without_a_gradient(self) -> set[int]:
@@ -70,15 +93,6 @@ class Baseline:
             if floats.is_mask(trees.real(self.subject.tensors[key]))
         }
         return labels if len(labels) < len(self.keys) else set()
-
-    def _gradients(self, dtype: torch.dtype | None, **options: Any) -> Values:
-        with self.subject.run(dtype, **options) as run:
-            gradients = run.gradients(self.point.weights)
-        return {
-            GRADIENT + self.subject.name_of(key): gradient.double()
-            for key, gradient in gradients.items()
-            if gradient is not None
-        }
 
     def _require_finite(self, values: Values, precision: str) -> None:
         """Minus infinity is let through: it is how log-probabilities are masked."""

@@ -18,10 +18,9 @@ from torch import Tensor
 from gradproof._torch import private, trees
 from gradproof.numeric import floats
 from gradproof.numeric.errors import Failed, Inconclusive, quote
-from gradproof.numeric.verification.own_precision import Check, Outputs, Reading, Tensors
+from gradproof.numeric.verification.own_precision import QUICK, Check, Outputs, Reading, Tensors
 from gradproof.trace.records import Mismatch
 
-_LEAST_GAP = 0.008
 _SMALL = 1 << 18  # elements: a larger call is tried on its first rows
 _LARGEST = 1 << 25  # elements: checking takes about ten times the memory of the arguments
 
@@ -187,7 +186,7 @@ def _mismatches(
         if traits.is_flat() and traits.gradient.any():
             reading = Reading("differs", gap=1.0, claimed=floats.norm(traits.gradient))
         else:
-            reading = Check(call, {place: traits.given}, centre, bits, _LEAST_GAP).read()
+            reading = Check(call, {place: traits.given}, centre, bits, QUICK).read()
         if reading.outcome == "differs":
             found.append(traits.mismatch(reading))
         elif reading.outcome != "agrees":

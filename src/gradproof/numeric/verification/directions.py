@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradproof._torch import trees
 from gradproof.numeric import floats
+from gradproof.numeric.errors import Failed
 from gradproof.numeric.rerun.rerunner import SCALAR_WEIGHT, Rerunner, Values
 from gradproof.numeric.verification.finite_differences import Direction, Point, moving
 
@@ -110,7 +111,7 @@ class Directions:
         return weights
 
     def _changes(self, subject: Rerunner, paths: list[str]) -> dict[str, float]:
-        with suppress(Exception):  # The step may leave the function's domain.
+        with suppress(Failed):  # The step may leave the function's domain.
             here, there = subject.values(), subject.values(adjust=moving((self.draw(), 1e-6)))
             if floats.same_shapes(here, there):
                 return {
@@ -123,7 +124,7 @@ class Directions:
 
 
 def _multiply(move: Tensor, tensor: Tensor) -> None:
-    pieces = (whole.reshape(-1).split(1 << 16) for whole in (move, tensor))
+    pieces = (whole.reshape(-1).split(floats.PIECE) for whole in (move, tensor))
     for moves, values in zip(*pieces, strict=True):
         moves.mul_(values).nan_to_num_(0, 0, 0)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradproof._torch import trees
 from gradproof.numeric import floats
+from gradproof.numeric.errors import Failed
 from gradproof.numeric.rerun.copies import Adjust
 from gradproof.numeric.rerun.rerunner import Rerunner, Values
 from gradproof.numeric.verification.stop_gradients import Holds, Stops
@@ -90,7 +91,7 @@ class Point:
         """The outputs one step away; None if that is outside the function's domain."""
         try:
             values = self.stops.replay(self.subject, self.moved(direction, step))
-        except Exception:
+        except Failed:
             return None
         return values if self.resembles(values) else None
 
@@ -129,8 +130,6 @@ class Point:
     def measure(self, direction: Direction, *, faint: bool = False) -> Slope:
         """Try steps until one agrees with autograd. A `faint` slope may be lost in rounding."""
         claimed, scale = self.claim(direction)
-        is_zero = scale < 1e-13 * self.size
-        faint = faint or is_zero
         is_noisy = self.rounding(_FIRST_STEP) > AGREEMENT * scale / 30
         slopes: dict[float, float] = {}
         least = 0.0
@@ -138,11 +137,7 @@ class Point:
             if step < least:
                 continue
             slopes[step] = slope = self.central(direction, step)
-            allowed = AGREEMENT * scale
-            if step >= 1e-4:
-                lost = 30 * self.rounding(step)
-                is_enough = is_zero or lost < 1e-4 * scale or step == max(_LARGER)
-                allowed += lost * (faint and is_enough) + self._absorbed(1e-2) * (slope == 0)
+            allowed = self._allowed(step, slope, scale, faint=faint)
             if not abs(slope - claimed) <= allowed:
                 continue
             if step < _FIRST_STEP and self._is_a_stair(direction, claimed, slopes[_FIRST_STEP]):
@@ -152,6 +147,14 @@ class Point:
         return self._best(
             direction, claimed, scale, {h: s for h, s in slopes.items() if h >= least}
         )
+
+    def _allowed(self, step: float, slope: float, scale: float, *, faint: bool) -> float:
+        """How far a measured slope may be from autograd's, and still agree."""
+        if step < 1e-4:
+            return AGREEMENT * scale
+        lost, is_zero = 30 * self.rounding(step), scale < 1e-13 * self.size
+        is_lost = is_zero or (faint and (lost < 1e-4 * scale or step == max(_LARGER)))
+        return AGREEMENT * scale + lost * is_lost + self._absorbed(1e-2) * (slope == 0)
 
     def _absorbed(self, step: float) -> float:
         """A slope that adding to 1 would wipe out, as in a saturated softmax."""

@@ -14,36 +14,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._torch import private, trees
+from gradproof._torch import graph, private, trees
 from gradproof.numeric import floats
-from gradproof.numeric.rerun.function_mode import (
-    ESCAPES,
-    Call,
-    Observer,
-    Proceed,
-    Site,
-    is_live,
-    site,
-)
+from gradproof.numeric.errors import Failed
+from gradproof.numeric.rerun.function_mode import Call, Observer, Proceed, is_live, site
+from gradproof.numeric.rerun.rerunner import Rerunner
+from gradproof.numeric.verification import custom_calls
 from gradproof.numeric.verification.finite_differences import AGREEMENT, Point
 from gradproof.numeric.verification.stop_gradients import Stops
 from gradproof.report import Related
-from gradproof.source.files import is_library
-from gradproof.source.location import locate, span
+from gradproof.trace import optable
 
-_LEAVE_AUTOGRAD = {*ESCAPES, "tensor", "as_tensor", "asarray", "new_tensor"}
-# These care which tensor they are given, so their arguments can't be swapped for moved ones.
-_IDENTITY = {"grad", "backward", "register_hook", "retain_grad", "requires_grad_", "_base"}
+_HIDDEN_WRITE = "a write through this is hidden from autograd"
+_NOT_FINITE = "the gradient stops being finite in this call's backward"
 
 
-@dataclass
+@dataclass(eq=False)
 class _Step:
     """A call that was given something with a gradient."""
 
     index: int
-    where: Site
-    label: str
-    custom: Any
+    lines: list[Related]  # to show if it is to blame; the first is the call itself
     can_move: bool
     is_suspect: bool  # enough to be blamed when it can't be put to the test
     views: list[tuple[Tensor, int]] = field(default_factory=list)  # results, and their versions
@@ -62,60 +53,51 @@ def non_finite_culprit(point: Point, dtype: torch.dtype | None) -> list[Related]
     return _search(point, dtype, math.nan)
 
 
-def custom_calls(point: Point) -> list[tuple[Any, tuple[Any, ...], list[Related]]]:
-    """The first call of a custom `Function` at each line: its `apply`, arguments and lines."""
-    found: dict[object, tuple[Any, tuple[Any, ...], list[Related]]] = {}
-
-    def alone(tensor: Tensor) -> Tensor:
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+def discrete_calls(subject: Rerunner, keys: list[int]) -> list[Related]:
+    """The last call that turns values computed from these tensors into integers or booleans."""
+    found: list[tuple[Related, list[Tensor]]] = []
 
     def observe(call: Call, proceed: Proceed) -> Any:
-        if call.custom and torch.is_grad_enabled() and any(map(is_live, call.tensors)):
-            step = _Step(0, site(), _describe(call, [])[0], call.custom, False, True)
-            if (step.where, call.custom) not in found:
-                args = trees.replace(alone, call.args)
-                found[step.where, call.custom] = (call.custom.apply, args, _lines(step))
-        return proceed(call)
+        result = proceed(call)
+        made = list(trees.tensors(result))
+        if made and not all(map(trees.is_float, made)) and torch.is_grad_enabled():
+            if not private.in_transform() and (leaves := graph.leaves_behind(call.tensors)):
+                line = Related("the result is discrete, so it has no gradient", site().location)
+                found.append((line, leaves))
+        return result
 
-    if point.subject.native_run.has_custom_functions:
-        point.subject.values(observers=[observe])
-    return list(found.values())
+    with subject.run(None, observers=[observe]) as run:
+        severed = {id(run.copies.copies.get(key)) for key in keys}
+    return [line for line, leaves in found if severed.issuperset(map(id, leaves))][-1:]
 
 
 def _search(point: Point, dtype: torch.dtype | None, gap: float) -> list[Related]:
     steps = _survey(point, dtype)
-    movable = [step for step in steps if step.can_move]
+    found = _last_faulty([step for step in steps if step.can_move], point, dtype, gap)
+    if math.isnan(gap):
+        return [replace(found.lines[0], label=_NOT_FINITE)] if found else []
+    if found is None or not found.is_suspect:  # The fault may lie between two calls.
+        later = steps[steps.index(found) + 1 :] if found else steps
+        found = next((step for step in later if step.is_suspect and not step.can_move), found)
+    return found.lines if found else []
 
+
+def _last_faulty(
+    steps: list[_Step], point: Point, dtype: torch.dtype | None, gap: float
+) -> _Step | None:
     def fails_from(first: int) -> bool:
-        probe = _Probe({step.index for step in movable[first:]})
         try:
-            return probe.finds_fault(point, dtype, gap)
-        except Exception:  # The function can't bear the experiment, which shows nothing.
+            return _Probe({step.index for step in steps[first:]}).finds_fault(point, dtype, gap)
+        except Failed:  # The function can't bear the experiment, which shows nothing.
             return False
 
-    low, high = (0 if fails_from(0) else -1), len(movable)
-    while low >= 0 and high - low > 1:
+    if not fails_from(0):
+        return None
+    low, high = 0, len(steps)
+    while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if fails_from(middle) else (low, middle)
-    found = movable[low] if low >= 0 else None
-    if math.isnan(gap):
-        label = "the gradient stops being finite in this call's backward"
-        return [Related(label, locate(*found.where))] if found else []
-    if found is None or not found.is_suspect:  # The fault may lie between two calls.
-        later = (step for step in steps if found is None or step.index > found.index)
-        found = next((step for step in later if step.is_suspect and not step.can_move), found)
-    return _lines(found) if found else []
-
-
-def _lines(step: _Step) -> list[Related]:
-    lines = [Related(step.label, locate(*step.where))]
-    code = getattr(getattr(step.custom, "backward", None), "__code__", None)
-    if code and not is_library(code.co_filename):
-        line = next((n for _, _, n in code.co_lines() if n and n > code.co_firstlineno), None)
-        last = max((n for _, _, n in code.co_lines() if n), default=code.co_firstlineno)
-        where = span(code.co_filename, line or last, None, last, None)
-        lines.append(Related(f"the backward of {step.custom.__name__}", where))
-    return lines
+    return steps[low]
 
 
 def _survey(point: Point, dtype: torch.dtype | None) -> list[_Step]:
@@ -125,14 +107,7 @@ def _survey(point: Point, dtype: torch.dtype | None) -> list[_Step]:
     def observe(call: Call, proceed: Proceed) -> Any:
         index, live = next(counter), [tensor for tensor in call.tensors if is_live(tensor)]
         result = proceed(call)
-        made = [tensor for tensor in trees.tensors(result) if trees.is_float(tensor)]
-        writes = call.written or (call.name == "data" and result is None)
-        if live and (made or writes or call.name in ESCAPES or call.name in _IDENTITY):
-            label, is_suspect = _describe(call, made)
-            step = _Step(index, site(), label, call.custom, call.name not in _IDENTITY, is_suspect)
-            memories = {private.storage(tensor) for tensor in live}
-            shared = [t for t in made if private.storage(t) in memories and not call.written]
-            step.views = [(tensor, private.version(tensor)) for tensor in shared]
+        if live and (step := _step(index, call, live, result)):
             steps.append(step)
         return result
 
@@ -141,15 +116,30 @@ def _survey(point: Point, dtype: torch.dtype | None) -> list[_Step]:
         if any(private.version(view) != version for view, version in step.views):
             step.can_move = False
             if step.is_suspect:
-                step.label = "a write through this is hidden from autograd"
+                step.lines[0] = replace(step.lines[0], label=_HIDDEN_WRITE)
     return steps
+
+
+def _step(index: int, call: Call, live: list[Tensor], result: Any) -> _Step | None:
+    """None for a call that can have no bearing on a gradient."""
+    made = list(filter(trees.is_float, trees.tensors(result)))
+    needs_identity = call.name.strip("_") in optable.NEEDS_IDENTITY and call.op != "requires_grad"
+    if not (made or call.written or call.op == "set_data" or call.escapes or needs_identity):
+        return None
+    if call.custom:
+        step = _Step(index, custom_calls.blame(call, site()), True, True)
+    else:
+        label, is_suspect = _describe(call, made)
+        step = _Step(index, [Related(label, site().location)], not needs_identity, is_suspect)
+    if not call.written:
+        memories = set(map(private.storage, live))
+        step.views = [(t, private.version(t)) for t in made if private.storage(t) in memories]
+    return step
 
 
 def _describe(call: Call, made: list[Tensor]) -> tuple[str, bool]:
     """What to say if the call is to blame, and whether it is a usual suspect."""
     name = call.name.strip("_")
-    if call.custom:
-        return f"the backward of {call.name} is not the derivative of its forward", True
     if not torch.is_grad_enabled():
         return "`no_grad` stops the gradient, but the value still affects the output", True
     if name == "detach":
@@ -159,10 +149,14 @@ def _describe(call: Call, made: list[Tensor]) -> tuple[str, bool]:
     if name in ("grad", "backward"):
         is_cut = bool(made) and not call.kwargs.get("create_graph")
         return "without `create_graph=True`, the result has no gradient of its own", is_cut
-    is_cut = bool(made) and not any(map(is_live, made)) and not name.endswith("_like")
-    if call.name in _LEAVE_AUTOGRAD or name == "data" or is_cut:
+    if _leaves_autograd(call, made):
         return "the value leaves autograd here, but still affects the output", True
     return "the gradient that comes back through this call is not its derivative", False
+
+
+def _leaves_autograd(call: Call, made: list[Tensor]) -> bool:
+    is_cut = bool(made) and not any(map(is_live, made)) and not call.name.endswith("_like")
+    return is_cut or call.escapes or call.name == "data" or call.op in optable.CONSTRUCTORS
 
 
 class _Probe:
@@ -198,6 +192,12 @@ class _Probe:
             gaps.append(gap)
         return False
 
+    def _moved(self, tensor: Tensor, key: tuple[int, int], step: float) -> Tensor:
+        move = self._moves.get(key)
+        if move is not None and move.shape != tensor.shape:
+            raise Failed("the function took another path")
+        return tensor if move is None else tensor + step * move
+
     def _observer(self, step: float | None) -> Observer:
         """With no step, add zeros that collect the gradient, and choose the moves."""
         counter = itertools.count()
@@ -212,7 +212,7 @@ class _Probe:
             def move(tensor: Tensor) -> Tensor:
                 key = (index, next(places))
                 if step is not None:
-                    return tensor + step * self._moves[key] if key in self._moves else tensor
+                    return self._moved(tensor, key, step)
                 if id(tensor) in targets or not tensor.requires_grad or not _is_plain(tensor):
                     return tensor
                 # Equal values move alike and round ones stay, which keeps clear of kinks.

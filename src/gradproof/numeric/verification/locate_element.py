@@ -137,7 +137,7 @@ def _element(point: Point, slope: Slope) -> tuple[tuple[int, ...], Slope]:
             end, gap = middle, part
         else:
             start, gap = middle, gap - part
-    index = torch.unravel_index(torch.tensor(start), move.shape) if move.ndim else ()
+    index = torch.unravel_index(torch.tensor(start, device="cpu"), move.shape) if move.ndim else ()
     return tuple(map(int, index)), point.measure(only(start, end))
 
 

@@ -8,6 +8,7 @@ A wrong gradient leaves the same gap in both. Rounding, curvature and kinks don'
 
 from __future__ import annotations
 
+import copy
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,10 +27,11 @@ Outcome = Literal["agrees", "differs", "faint", "unclear"]
 
 _NODE = 3**-0.5  # where Gauss quadrature looks, on a step from -1 to 1
 _RATIO = 3  # between the two steps of a trial, and from one rung of steps to the next
-# After this many trials, a gap is real if it is this many times the noise.
-_STAGES = ((3, 100.0), (8, 12.0), (24, 4.0))
+# After this many trials, a gap is real if it is this many times the noise. Jumps make it twice.
+_STAGES = {3: 100.0, 8: 12.0, 24: 4.0, 48: 3.0, 96: 2.5}
+# So few trials may make a gap look this many times smaller than it is.
+_MARGINS = {3: 3.0, 8: 3.0, 24: 2.0, 48: 1.6, 96: 1.4}
 _LEAST_FACTOR = 0.005  # rounding a constant to bfloat16 makes a factor of up to 0.4%
-_WORST_RESOLUTION = 0.1
 _MOST_RUNGS = 12
 
 
@@ -54,6 +56,18 @@ class Reading:
     claimed: float = 0.0
 
 
+class Effort(NamedTuple):
+    """How hard to look."""
+
+    least_gap: float  # a smaller one is let pass
+    most_trials: int  # at one step
+    worst_resolution: float  # that still counts as agreement
+
+
+THOROUGH, QUICK = Effort(2e-4, 96, 0.05), Effort(0.01, 24, 0.1)
+GLANCE = Effort(2e-4, 8, 0.1)  # at one step only
+
+
 class _Slope(NamedTuple):
     measured: float
     claimed: float
@@ -74,15 +88,16 @@ class Check:
     """Checks the gradient of `inputs`, which move together.
 
     `centre` is the output where they are. `bits` is the least precision that the function is
-    known to use. A gap under `least` is let pass.
+    known to use.
     """
 
     def __init__(
-        self, function: Function, inputs: Tensors, centre: Outputs, bits: int, least: float = 0.0
+        self, function: Function, inputs: Tensors, centre: Outputs, bits: int, effort: Effort
     ) -> None:
         self._function, self._inputs, self._centre = function, inputs, centre
         self._bits = bits = min(bits, floats.BITS[torch.float32])
-        self._floor = max(least, 2e-4, 4 * 2.0**-bits)
+        self._effort, self._floor = effort, max(effort.least_gap, 4 * 2.0**-bits)
+        self._goal = max(2 * self._floor, 12.8 * 2.0**-bits)  # for the resolution: 5% in bfloat16
         self._first_step = max(2.0 ** (-bits / 4 + 1), 2.0**-5) if bits < 24 else 2.0**-6
         self._sizes = {key: floats.typical(tensor) or 1.0 for key, tensor in inputs.items()}
         self._is_relative = False  # each element moves in proportion to itself
@@ -93,18 +108,32 @@ class Check:
         self._is_relative = not self._sample(self._first_step, 1)
         if self._is_relative:  # as for logarithms, which an ordinary step takes out of range
             self._trials.clear()
-        reading, step = self._search()
-        if reading.outcome == "differs" or reading.resolution <= 2 * _LEAST_FACTOR:
-            return reading
-        rounding = _rms(trial.rounding for trial in self._trials.get(step, ()))
-        is_smooth = reading.noise <= max(0.05, 8 * _share(rounding, self._scale(step)))
-        if is_smooth and reading.outcome != "faint":  # Jumps would add up to a false factor.
+        first = self._judge(self._first_step)
+        # This test is cheap, so it goes first if nothing else seems amiss.
+        is_early = first.gap < 2 * first.noise and self._may_hide_a_factor(first, self._first_step)
+        factor = self._wrong_factor() if is_early else None
+        if self._effort is GLANCE or (factor and factor.gap > self._effort.least_gap):
+            return factor or first
+        reading, step = self._search(first)
+        if not is_early and self._may_hide_a_factor(reading, step):
             return self._wrong_factor() or reading
         return reading
 
-    def _search(self) -> tuple[Reading, float]:
+    def _may_hide_a_factor(self, reading: Reading, step: float) -> bool:
+        if reading.outcome in ("differs", "faint") or reading.resolution <= 2 * _LEAST_FACTOR:
+            return False
+        # Jumps would add up to a false factor.
+        return self._is_smooth(step) or self._is_smooth(self._first_step)
+
+    def _is_smooth(self, step: float) -> bool:
+        if not (trials := self._trials.get(step)):
+            return False
+        rounding = _share(_rms(trial.rounding for trial in trials), self._scale(step))
+        return self._reading(step, len(trials)).noise <= max(0.05, 8 * rounding)
+
+    def _search(self, first: Reading) -> tuple[Reading, float]:
         """Try larger steps, and then smaller ones, for as long as the noise goes down."""
-        readings = {self._first_step: self._judge(self._first_step)}
+        readings = {self._first_step: first}
         for ratio in (_RATIO, 1 / _RATIO):
             step, setbacks = self._first_step, 0
             while setbacks < 2 and self._is_allowed(step := step * ratio):
@@ -113,9 +142,12 @@ class Check:
                 best = min(reading.noise for reading in readings.values())
                 readings[step] = self._judge(step)
                 setbacks += readings[step].noise >= best and math.isfinite(best)
-        step = min(readings, key=lambda s: (readings[s].outcome == "unclear", readings[s].noise))
-        found = readings[step]
-        return (self._settle(step) if found.outcome == "unclear" else found), step
+        steps = sorted(
+            readings, key=lambda s: (readings[s].outcome == "unclear", readings[s].noise)
+        )
+        if readings[steps[0]].outcome != "unclear":
+            return readings[steps[0]], steps[0]
+        return self._settle(steps[:2])
 
     def _is_allowed(self, step: float) -> bool:
         """From a few units of the last digit to a few times the inputs' size, or a few times 1."""
@@ -125,32 +157,55 @@ class Check:
     def _judge(self, step: float) -> Reading:
         """Make more trials only while they may bring a verdict."""
         reading = Reading("unclear")
-        for count, ratio in _STAGES:
+        for count in self._counts():
             if not self._sample(step, count):
                 return Reading("unclear")
             reading = self._reading(step, count)
-            if reading.gap > max(self._floor, ratio * reading.noise):
+            if self._differs(reading, count):
                 return replace(reading, outcome="differs")
-            resolution = reading.resolution
-            if resolution <= self._floor * (0.1 if count == _STAGES[0][0] else 2):
-                return replace(reading, outcome="agrees", resolution=max(resolution, self._floor))
-            if resolution > 4 * self._floor and reading.gap < 2.5 * reading.noise:
+            if self._meets_the_goal(reading, count):
+                return self._agreement(reading)
+            is_promising = count < 24 and reading.resolution <= max(4 * self._floor, self._goal)
+            if not is_promising and reading.gap < 2.5 * reading.noise:
                 break
         return reading
 
-    def _settle(self, step: float) -> Reading:
-        """No step was sharp enough. Say what the best one shows."""
-        count, ratio = _STAGES[-1]
-        if not self._sample(step, count):
-            return Reading("unclear")
-        reading = self._reading(step, count)
-        if reading.gap > max(self._floor, ratio * reading.noise):
-            return replace(reading, outcome="differs")
-        if reading.resolution <= _WORST_RESOLUTION and reading.gap <= 2 * reading.noise:
-            resolution = max(reading.resolution, self._floor)
-            return replace(reading, outcome="agrees", resolution=resolution)
+    def _counts(self) -> list[int]:
+        return [count for count in _STAGES if count <= self._effort.most_trials]
+
+    def _meets_the_goal(self, reading: Reading, count: int) -> bool:
+        if count == min(_STAGES):
+            return reading.resolution <= self._floor / 10
+        is_quiet = reading.gap <= 2 * reading.noise
+        return reading.resolution <= (self._goal if is_quiet else 2 * self._floor)
+
+    def _settle(self, steps: list[float]) -> tuple[Reading, float]:
+        """No step was sharp enough. Say what the best of these shows after more trials."""
+        readings = {step: self._reading(step, 24) for step in steps if self._sample(step, 24)}
+        if not readings:
+            return Reading("unclear"), steps[0]
+        step = min(readings, key=lambda step: readings[step].noise)
+        reading = readings[step]
+        for count in self._counts()[2:]:
+            if reading.noise > 0.25 or not self._sample(step, count):
+                break
+            reading = self._reading(step, count)
+            if self._differs(reading, count):
+                return replace(reading, outcome="differs"), step
+            if self._is_sharp(reading) and reading.gap <= 2 * reading.noise:
+                return self._agreement(reading), step
         is_faint = self._scale(step) <= 4 * _rms(t.rounding for t in self._trials[step])
-        return replace(reading, outcome="faint" if is_faint else "unclear")
+        return replace(reading, outcome="faint" if is_faint else "unclear"), step
+
+    def _differs(self, reading: Reading, count: int) -> bool:
+        return reading.gap > max(self._floor, _STAGES[count] * reading.noise)
+
+    def _is_sharp(self, reading: Reading) -> bool:
+        return reading.resolution <= self._effort.worst_resolution
+
+    def _agreement(self, reading: Reading) -> Reading:
+        resolution = max(reading.resolution, 1.5 * self._floor)  # A gap of just the floor may pass.
+        return replace(reading, outcome="agrees", resolution=resolution)
 
     def _reading(self, step: float, count: int) -> Reading:
         trials, scale = self._trials[step][:count], self._scale(step)
@@ -160,8 +215,7 @@ class Check:
         gap = _rms(sum(trial.gaps) / 2 for trial in trials)
         noise = _rms((trial.gaps[0] - trial.gaps[1]) / 2 for trial in trials)
         noise = max(noise, _rms(trial.rounding for trial in trials))
-        # So few trials may make a gap look three times smaller than it is; 24 of them, half.
-        margin = 3 if count < _STAGES[-1][0] else 2
+        margin = min((m for least, m in _MARGINS.items() if least <= count), default=math.inf)
         bound = margin * min(_rms(trial.gaps[side] for trial in trials) for side in (0, 1))
         worst = max(trials, key=lambda trial: abs(trial.gaps[1])).inner
         factor = _constant_factor([trial.outer for trial in trials])
@@ -177,28 +231,35 @@ class Check:
 
     def _wrong_factor(self) -> Reading | None:
         """With moves and weights lined up with the gradient, rounding averages out."""
+        lined_up = copy.copy(self)
         try:
-            self._uphill = self._function.gradients({}, self._weights(0))
+            lined_up._uphill, lined_up._trials = self._function.gradients({}, self._weights(0)), {}
         except Failed:
             return None
-        self._trials.clear()
         for step in (self._first_step, self._first_step / _RATIO, self._first_step * _RATIO):
-            for count in (4, 12, 36):
-                trials = self._sample(step, count)
-                scale = abs(statistics.fmean(t.outer.measured for t in trials)) if trials else 0
-                if not scale:
-                    break
-                outer, inner = ([t.gaps[side] / scale for t in trials] for side in (0, 1))
-                gap, noise = statistics.fmean(outer), statistics.stdev(outer) / math.sqrt(count)
-                if abs(gap) + 4 * noise < _LEAST_FACTOR * 1.5:
-                    return None
-                drift = abs(gap - statistics.fmean(inner))
-                if count > 4 and abs(gap) > max(_LEAST_FACTOR, 5 * noise, 3 * drift):
-                    slope = trials[0].outer
-                    return Reading("differs", abs(gap), noise, math.inf, 1 + gap, *slope[:2])
-                if drift > abs(gap) / 2 + 15 * noise:  # The step is too large for the curvature.
-                    break
+            reading = lined_up._factor_at(step)
+            if reading.outcome != "unclear":
+                return reading if reading.outcome == "differs" else None
         return None
+
+    def _factor_at(self, step: float) -> Reading:
+        for count in (4, 12, 36):
+            trials = self._sample(step, count)
+            scale = abs(statistics.fmean(t.outer.measured for t in trials)) if trials else 0
+            if not scale:
+                break
+            (gap, noise), (inner, inner_noise) = (
+                _mean_and_error([trial.gaps[side] / scale for trial in trials]) for side in (0, 1)
+            )
+            # Curvature may cancel a factor over the outer step, and hardly touches the inner one.
+            if max(abs(gap) + 4 * noise, abs(inner) - 2 * inner_noise) < _LEAST_FACTOR * 1.5:
+                return Reading("agrees")
+            drift = abs(gap - inner)
+            if count > 4 and abs(gap) > max(_LEAST_FACTOR, 5 * noise, 3 * drift):
+                return Reading("differs", abs(gap), noise, math.inf, 1 + gap, *trials[0].outer[:2])
+            if drift > abs(gap) / 2 + 4 * math.hypot(noise, inner_noise):
+                break
+        return Reading("unclear")
 
     def _sample(self, step: float, count: int) -> list[_Trial]:
         """At least `count` trials; none if the step leaves the function's domain."""
@@ -206,7 +267,9 @@ class Check:
         try:
             while len(trials) < count:
                 seed = len(trials) + 1
-                trials.append(self._trial(step * (1 + math.sin(seed) / 8), seed))
+                # Moves that all go uphill differ little, and would be rounded alike.
+                variety = math.sin(seed) / (4 if self._uphill else 8)
+                trials.append(self._trial(step * (1 + variety), seed))
         except Failed:
             return []
         return trials
@@ -300,6 +363,10 @@ def _constant_factor(slopes: Sequence[_Slope]) -> float | None:
     left = _rms(slope.claimed - factor * slope.measured for slope in slopes)
     gap = _rms(slope.claimed - slope.measured for slope in slopes)
     return factor if factor and left < min(gap, _rms(s.claimed for s in slopes)) / 30 else None
+
+
+def _mean_and_error(numbers: Sequence[float]) -> tuple[float, float]:
+    return statistics.fmean(numbers), statistics.stdev(numbers) / math.sqrt(len(numbers))
 
 
 def _rms(numbers: Iterable[float]) -> float:

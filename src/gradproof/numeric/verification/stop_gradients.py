@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradproof._torch import private, trees
+from gradproof.numeric.errors import Failed
 from gradproof.numeric.rerun.copies import Adjust
-from gradproof.numeric.rerun.function_mode import (
-    ESCAPES,
-    Call,
-    Observer,
-    Proceed,
-    Site,
-    is_live,
-    site,
-)
+from gradproof.numeric.rerun.function_mode import Call, Observer, Proceed, is_live, site
 from gradproof.numeric.rerun.rerunner import Rerunner, Values
+from gradproof.source.sites import Instruction
+from gradproof.trace import optable
 
-Holds = Callable[[Site], bool]
 
-# These read one triangle of a matrix, and define their gradient for symmetric changes only.
-_SYMMETRIC = {"cholesky", "linalg_cholesky", "linalg_cholesky_ex", "linalg_eigh", "linalg_eigvalsh"}
+class Holds(NamedTuple):
+    """Which stop-gradients count as deliberate."""
+
+    at: Callable[[Instruction], bool]
+    # The custom Functions that are straight-through estimators, each with its soft argument.
+    estimators: Mapping[type, int] = {}
 
 
 class Tape:
@@ -49,7 +47,7 @@ class Tape:
             self.entries.append(plain)
             return tensor
         if self._cursor == len(self.entries) or self.entries[self._cursor].shape != plain.shape:
-            raise RuntimeError("the function took another path")
+            raise Failed("the function took another path")
         with private.unobserved(), torch.inference_mode(plain.is_inference()):
             plain.copy_(self.entries[self._cursor])
         self._cursor += 1
@@ -62,7 +60,7 @@ class Stops:
     """Observe one run to record the stop-gradients; `replay` then keeps their values."""
 
     def __init__(self, holds: Holds) -> None:
-        self.found: dict[Site, str] = {}  # held or not
+        self.found: dict[Instruction, str] = {}  # held or not
         self._holds = holds
         self._tape = Tape()
         self._escapes: Tape | None = None
@@ -73,25 +71,35 @@ class Stops:
         self, subject: Rerunner, adjust: Adjust, observers: Callable[[], Sequence[Observer]] = tuple
     ) -> Values:
         """The outputs at another point. `observers` makes further observers for each run."""
+        self.rewind(subject, torch.float64, adjust, observers())
+        return subject.values(adjust=adjust, observers=[*observers(), self])
+
+    def rewind(
+        self,
+        subject: Rerunner,
+        dtype: torch.dtype | None,
+        adjust: Adjust,
+        others: Sequence[Observer],
+    ) -> None:
+        """Get ready to observe a run at another point, and to hold the recorded values in it."""
         if self._escapes and self._tape.entries:
             # `x.detach().numpy()` must follow x, so take such values from a run that holds nothing.
             self._escapes = Tape()
-            subject.values(adjust=adjust, observers=[*observers(), self._escape])
+            subject.values(dtype, adjust=adjust, observers=[*others, self._escape])
             self._escapes.rewind()
         self._tape.rewind()
         self._aliases.clear()
         self._frozen.clear()
-        return subject.values(adjust=adjust, observers=[*observers(), self])
 
     def __call__(self, call: Call, proceed: Proceed) -> Any:
-        if call.name in ESCAPES:
+        if call.escapes:
             return self._escape(call, proceed)
         if any(private.storage(tensor) in self._aliases for tensor in call.written):
             return self._write_through(call, proceed)
         return self._stop(call, proceed)
 
     def _stop(self, call: Call, proceed: Proceed) -> Any:
-        if self._tape.is_playing and (call.name in _SYMMETRIC or call.kwargs.get("hermitian")):
+        if self._tape.is_playing:
             call = _symmetrized(call)
         if call.name == "requires_grad_":
             return self._freeze(call, proceed)
@@ -101,6 +109,12 @@ class Stops:
             return self._hold(call, proceed, "no_grad")
         if call.name in ("detach", "detach_"):
             return self._hold(call, proceed, "detach")
+        return self._built_in_stop(call, proceed)
+
+    def _built_in_stop(self, call: Call, proceed: Proceed) -> Any:
+        """Some calls stop a part of the gradient because that is what they are for."""
+        if call.custom in self._holds.estimators:
+            return self._straight_through(call, proceed)
         if call.name == "embedding" and not call.custom:
             return self._embedding(call, proceed)
         if call.name == "gumbel_softmax" and call.argument(2, "hard"):
@@ -110,7 +124,7 @@ class Stops:
     def _meets(self, kind: str) -> bool:
         where = site()
         self.found.setdefault(where, kind)
-        return self._holds(where)
+        return self._holds.at(where)
 
     def _hold(self, call: Call, proceed: Proceed, kind: str) -> Any:
         if written := call.written:
@@ -164,7 +178,7 @@ class Stops:
         return proceed(call)
 
     def _escape(self, call: Call, proceed: Proceed) -> Any:
-        source = call.args[0] if call.name in ESCAPES else None
+        source = call.args[0] if call.escapes else None
         if source is None or not trees.is_float(source) or is_live(source):
             return proceed(call)
         if not self._escapes:
@@ -190,6 +204,13 @@ class Stops:
         held = self._tape.hold(rows)
         return rows if held is rows else held.where(is_padding, rows)
 
+    def _straight_through(self, call: Call, proceed: Proceed) -> Any:
+        soft, hard = call.args[self._holds.estimators[call.custom]].clone(), proceed(call)
+        if not self._meets("straight-through"):
+            return hard
+        offset = self._tape.hold(hard - soft)
+        return soft + offset if self._tape.is_playing else hard
+
     def _gumbel_softmax(self, call: Call, proceed: Proceed) -> Any:
         if not self._meets("straight-through"):
             return proceed(call)
@@ -202,7 +223,8 @@ class Stops:
 
 
 def _symmetrized(call: Call) -> Call:
-    matrix = call.args[0] if call.args else None
+    is_symmetric = call.name in optable.SYMMETRIC or call.kwargs.get("hermitian")
+    matrix = call.args[0] if call.args and is_symmetric else None
     if matrix is None or not matrix.numel():
         return call
     if (matrix - matrix.mH).abs().max() > 0.1 * matrix.abs().max():
