@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -29,6 +30,17 @@ def train(steps=10**9, cut=False):
 """
 CUT_LINE = 9
 TO_FILE = ("-o", "report.json")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def torchrun(ranks=2, launcher="torch.distributed.run"):
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return ["-m", launcher, "--nproc-per-node", str(ranks), *address]
 
 
 class Project:

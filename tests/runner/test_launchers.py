@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from projects import CUT_LINE, PRELUDE, TO_FILE
+from projects import CUT_LINE, PRELUDE, TO_FILE, free_port, torchrun
 from shell import fresh
 
 slow = pytest.mark.slow
@@ -22,17 +21,6 @@ while True:
     step(cut=dist.get_rank() == 1)
     dist.barrier()
 """
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-def torchrun(ranks=2, launcher="torch.distributed.run"):
-    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return ["-m", launcher, "--nproc-per-node", str(ranks), *address]
 
 
 def assert_rank_one_is_blamed(project):

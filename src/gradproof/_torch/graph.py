@@ -77,6 +77,18 @@ def frontier(starts: Iterable[Any], stops: Callable[[Any], bool]) -> list[Any]:
     return found
 
 
+def nodes_behind(outputs: Iterable[torch.Tensor]) -> list[Any]:
+    """Every node that a backward from `outputs` would run, apart from those of the leaves."""
+    nodes = [node for tensor in outputs if (node := grad_fn(tensor)) is not None]
+
+    def note(node: Any) -> bool:
+        nodes.append(node)
+        return False
+
+    frontier(list(nodes), note)
+    return nodes
+
+
 def leaves_behind(outputs: Iterable[Any]) -> list[torch.Tensor]:
     """The tensors whose `.grad` a backward from `outputs` would fill."""
     live = [output for output in outputs if torch.is_tensor(output) and output.requires_grad]

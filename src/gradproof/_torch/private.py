@@ -76,6 +76,8 @@ SCRIPT_CALLS = [
 ]
 CHECKPOINT_MODULE = "torch.utils.checkpoint"
 CHECKPOINT_CHECKS = "_allowed_determinism_checks_to_fns"  # each describes a saved tensor
+REENTRANT_CHECKPOINT = "CheckpointFunction"
+DDP_FUNCTION = "_DDPSink"
 CAST_NODE = "ToCopyBackward0"
 MET_HOOKS: set[object] = set()  # the sessions that have seen such hooks
 _worker = _probe("utils.data._utils.worker", "which processes only load data")
@@ -196,6 +198,10 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
 
 def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return local_shard(tensor) is not tensor or hasattr(tensor, "_is_flat_param")
 
 
 def gathered_twins(module: torch.nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -438,7 +444,7 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
 
 
 def gradients(
-    outputs: Sequence[Tensor], weights: Sequence[Tensor], leaves: Sequence[Tensor], keep: bool
+    outputs: Sequence[Any], weights: Sequence[Tensor], leaves: Sequence[Tensor], keep: bool
 ) -> Sequence[Tensor | None]:
     """`torch.autograd.grad`, which would switch function modes off inside custom backwards."""
     found = torch.autograd.graph._engine_run_backward(

@@ -9,7 +9,7 @@ from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import at
 from gradproof.analysis.flow import flow
-from gradproof.analysis.terms import terms
+from gradproof.analysis.terms import terms, unmeasured_terms
 from gradproof.report import Finding, Parameter, ParameterState, Related, Report
 from gradproof.source.sites import Instruction
 from gradproof.trace.records import Cut, Trace, Value
@@ -32,7 +32,7 @@ def summarise(trace: Trace, keeps: Callable[[Finding], bool]) -> Report:
             _parameter(analysis, leaf, paths.get(leaf, []), stops.get(leaf))
             for leaf in analysis.shown
         ],
-        unobserved=[*trace.unobserved, *limits.unmeasured(analysis)],
+        unobserved=[*trace.unobserved, *limits.unmeasured(analysis), *unmeasured_terms(analysis)],
         deliberate_stops=_deliberate_stops(trace, claims),
         flow=flow(analysis, claims),
         script_error=trace.crash or None,

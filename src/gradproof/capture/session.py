@@ -16,6 +16,7 @@ from gradproof.capture.hooks.derivatives import Derivatives
 from gradproof.capture.hooks.mode import Mode
 from gradproof.capture.hooks.optimizers import StepHooks
 from gradproof.capture.hooks.recomputation import Recomputation
+from gradproof.capture.hooks.terms import TermMeter
 from gradproof.capture.state.tensors import TraceTooLarge
 from gradproof.source.tracebacks import format_without_us
 from gradproof.trace.records import Trace
@@ -46,10 +47,16 @@ class Session:
         ]
         self._compiled = Compiled(context, eager)
         self._lasting: list[Hook] = [self._compiled, *cuda_graphs.patches(context)]
+        self._terms: TermMeter | None = None
 
     @property
     def active(self) -> bool:
         return self.context.active
+
+    def measure_terms(self, last_step: int) -> None:
+        """Call this before `start`, and only for a program that is stopped after that step."""
+        if private.CAN_WATCH:
+            self._terms = TermMeter(self.context, last_step)
 
     def start(self) -> None:
         self.trace.unobserved.update(dict.fromkeys(private.MISSING))
@@ -64,6 +71,8 @@ class Session:
     def stop(self) -> None:
         self.context.safely(self.context.recorder.look_for_nan_loss)
         self.catch_up()
+        if self._terms is not None:
+            self.context.safely(self._terms.finish)
         self.remove()
 
     def catch_up(self) -> None:

@@ -98,6 +98,9 @@ def _add_script(run: argparse.ArgumentParser) -> None:
         action="store_true",
         help="settle doubtful cuts by running the script again, with their values changed",
     )
+    group.add_argument(
+        "--terms", action="store_true", help="measure each term of the loss, on the last step"
+    )
     group = run.add_argument_group("fixing")
     group.add_argument(
         "--fix", action="store_true", help="make the mechanical edits that a second run proves"

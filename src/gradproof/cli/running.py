@@ -109,4 +109,5 @@ def _plan(options: Namespace, settings: config.Settings) -> Plan:
         keep_going=options.keep_going,
         eager=options.eager,
         prove=options.prove,
+        terms=options.terms,
     )

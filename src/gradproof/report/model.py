@@ -92,6 +92,7 @@ class Term:
     gradient_norm: float | None = None  # over the optimized parameters
     cosine: float | None = None  # between its gradient and that of the other terms together
     shares: list[float] = field(default_factory=list)  # of its squared norm, for each of `modules`
+    note: str | None = None  # if it is negligible, or drowns or opposes the others
 
 
 @dataclass(frozen=True)

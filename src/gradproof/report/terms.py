@@ -103,7 +103,9 @@ def descriptions(report: Report) -> list[tuple[Term, str, str]]:
 def sentences(report: Report) -> list[str]:
     """One line for each term."""
     return [
-        f"{term.location}: term `{code(term)}` {reach}" + (f"; {numbers}" if numbers else "")
+        "; ".join(
+            filter(None, (f"{term.location}: term `{code(term)}` {reach}", numbers, term.note))
+        )
         for term, reach, numbers in descriptions(report)
     ]
 

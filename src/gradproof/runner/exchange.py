@@ -56,6 +56,7 @@ class Plan:
     is_trial: bool = False  # this run is our own: it is silent, and leaves nothing behind
     eager: bool = False
     prove: bool = False
+    terms: bool = False
     guard: bool = False  # only with `keep_going`
     probe: Probe | None = None
     sources: dict[str, bytes] = field(default_factory=dict)  # run in place of these files
@@ -98,6 +99,7 @@ class Record:
     error: str | None = None
     broken_off: str | None = None
     has_compiled: bool = False
+    is_disturbed: bool = False  # by `--terms`, so what it saves must not be kept
     is_parked: bool = False  # its buffers are flushed, and it waits to be killed
     doubts: list[Doubt] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)

@@ -116,7 +116,8 @@ class _ShortRun(_Run):
             self._ranks.announce("failed")
         self._ranks.announce("ready")
         was_killed = (job.exit_code or 0) < 0
-        if self._ranks.meet(was_killed or not has_ended, any, self._idle):
+        is_disturbed = any(record.is_disturbed for record in job.records)
+        if self._ranks.meet(was_killed or is_disturbed or not has_ended, any, self._idle):
             job.stop()
             outcome = self._undo()
         else:

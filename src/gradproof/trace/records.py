@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gradproof.source.sites import Instruction, Site
+from gradproof.trace.terms import Parts
 from gradproof.trace.training import Clip, Leaf, Optimizer, Step
 
 
@@ -331,6 +332,8 @@ class Trace:
     gave_up: str = ""  # why recording had to end
     crash: str = ""  # the exception that ended the code
     derivatives: list[Derivative] = field(default_factory=list)
+    parts: Parts | None = None  # of the loss; None without `--terms`
+    ran_again: bool = False  # to measure those, so the program's state is no longer its own
 
     # The rest is about the recorded steps, and starts afresh when a guard records some more.
     first_step: int = 1

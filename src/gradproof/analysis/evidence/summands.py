@@ -6,20 +6,19 @@ Only losses are summands. The sums inside one, as in `(1 + log_var - mu**2).sum(
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
 
 from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.records import Backward, Value, leaves_of
+from gradproof.trace.terms import Key
 
 _ADDERS = optable.SUMS | {"stack", "cat"}
 _UNARY = optable.RESHAPES | optable.REDUCTIONS | {"neg"}
 _LINEAR = _ADDERS | _UNARY | optable.SCALINGS
 _MAKE_LOSSES = optable.REDUCTIONS | optable.LOSSES
 _SILENT = optable.RESHAPES | {"add"}  # a cast, or the `0 + loss` with which a loop begins
-
-# What the summands of one term have in common, from step to step and from round to round of a loop.
-Key = tuple[tuple[Site, ...], tuple[Site, int] | None]
 
 
 @dataclass(eq=False)
@@ -69,12 +68,16 @@ def may_be_summand(value: Value) -> bool:
     return value.scalar or value.op in _MAKE_LOSSES
 
 
-def _losses(backward: Backward) -> set[Value]:
+def is_loss(value: Value, earlier: Container[Value]) -> bool:
     """Numbers, losses for each example, and what is made of those by adding and weighting."""
+    live = (source for source in value.inputs if source.in_graph)
+    return may_be_summand(value) or (value.op in _LINEAR and all(s in earlier for s in live))
+
+
+def _losses(backward: Backward) -> set[Value]:
     losses: set[Value] = set()
     for value in reversed(backward.values):
-        live = (source for source in value.inputs if source.in_graph)
-        if may_be_summand(value) or (value.op in _LINEAR and losses.issuperset(live)):
+        if is_loss(value, losses):
             losses.add(value)
     return losses
 

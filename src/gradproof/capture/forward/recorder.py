@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -85,6 +85,7 @@ class Recorder:
         self.has_looked_away = False  # operations ran unseen, for a reason that is listed
         self.escapes = Escapes(trace, self.sites)
         self.cuts = Cuts(trace, self.sites)
+        self.on_live: Callable[[Value, torch.Tensor], None] | None = None
 
     def look_away(self, note: str) -> None:
         """Operations run that can't be seen."""
@@ -287,6 +288,8 @@ class Recorder:
             self.measurements.take(value, output)
         if value.scalar:
             self.losses.scalar(value, frame)
+        if self.on_live:
+            self.on_live(value, output)
         if op.compares and len(inputs) > 1 and inputs[0].leaves == inputs[1].leaves:
             self.losses.difference(value, output)
         if len(trace.last_values) > _MOST_LAST_VALUES:

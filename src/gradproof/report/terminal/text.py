@@ -109,6 +109,8 @@ def _terms(report: Report, screen: Screen, limit: int | None) -> Iterator[Text]:
         yield from screen.wrap(Text("  "), where + screen.text(terms.code(term), "bold"))
         for line in filter(None, (reach, numbers)):
             yield from screen.wrap(Text("    "), screen.text(line))
+        if term.note:
+            yield from screen.wrap(screen.text("    note: ", "bold"), screen.text(term.note))
     if limit and len(described) > limit:
         yield screen.text(f"  and {len(described) - limit:,} more", "dim")
 

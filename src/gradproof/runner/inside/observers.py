@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Protocol
 
 from gradproof.analysis.causes import is_ignored
@@ -11,6 +12,8 @@ from gradproof.report import Report
 from gradproof.runner.exchange import Doubt, Place, Plan, Probe, Reading, Record
 from gradproof.runner.inside.perturb import Perturbation
 from gradproof.watcher import Watcher
+
+_GOES_ON = "the size of the loss terms: measuring could change a program that goes on"
 
 
 class Listener(Protocol):
@@ -43,6 +46,8 @@ class Watching:
         )
         self._watcher._trace.whole_script = True
         self._watcher._ends_program = not plan.keep_going
+        if plan.terms and not plan.keep_going:
+            self._watcher._session.measure_terms(plan.steps)
         self._watcher.start()
 
     def finish(self, error: BaseException | None, is_abrupt: bool, is_alone: bool) -> None:
@@ -58,7 +63,10 @@ class Watching:
             self._listener.progressed(f"step {step} of {self._plan.steps}")
 
     def _reported(self, report: Report) -> None:
+        if self._plan.terms and self._plan.keep_going:
+            report = replace(report, unobserved=[*report.unobserved, _GOES_ON])
         self._record.report = report
+        self._record.is_disturbed = self._watcher._trace.ran_again
         self._record.has_compiled = self._watcher._trace.compiled
         if self._plan.prove and report.internal_error is None:
             self._record.doubts = [
