@@ -10,17 +10,19 @@ from gradproof._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from gradproof.checker import check
+    from gradproof.guardian import guard
     from gradproof.numeric import compare, influence, verify
     from gradproof.report import GradientError, Report
     from gradproof.watcher import watch
 
-__all__ = ["GradientError", "Report", "check", "compare", "influence", "verify", "watch"]
+__all__ = ["GradientError", "Report", "check", "compare", "guard", "influence", "verify", "watch"]
 
 _HOMES = {
     "GradientError": "report",
     "Report": "report",
     "check": "checker",
     "compare": "numeric",
+    "guard": "guardian",
     "influence": "numeric",
     "load_ipython_extension": "integrations.notebook",
     "verify": "numeric",

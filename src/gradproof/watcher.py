@@ -46,6 +46,7 @@ class Watcher:
         self._on_step = on_step
         self._on_report = on_report
         self._patience = _Patience(on_wait)
+        self._late: set[Optimizer] = set()  # those that have been waited for
         self._session = Session(self._progressed, self.stop, eager)
         self._ends_program = False  # the runner stops the script when watching ends
         self._started = False
@@ -90,8 +91,7 @@ class Watcher:
             message = f"gradproof failed and has stopped watching; your code goes on ({reason})"
             with warnings.catch_warnings(action="always"):  # never an error, whatever the filters
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
-        if self._on_report is not None:
-            self._on_report(self._report)
+        self._deliver(self._report)
 
     def __enter__(self) -> Watcher:
         self.start()
@@ -106,10 +106,17 @@ class Watcher:
         trace, failure = self._trace, self._session.failure
         if failure is None:
             try:
-                return self._settings.apply(summarise(trace, self._settings.keeps))
+                return self._settings.apply(self._judge())
             except Exception:
                 failure = traceback.format_exc()
         return Report(trace.steps, trace.backward_calls, internal_error=failure)
+
+    def _judge(self) -> Report:
+        return summarise(self._trace, self._settings.keeps)
+
+    def _deliver(self, report: Report) -> None:
+        if self._on_report is not None:
+            self._on_report(report)
 
     def _progressed(self) -> None:
         trace, steps = self._trace, self._trace.steps
@@ -117,21 +124,26 @@ class Watcher:
             self._steps = steps
             if self._on_step is not None:
                 self._on_step(steps)
-        if self._limit is None:
-            return
-        is_stuck = trace.backward_calls >= self._limit * _BACKWARDS_PER_STEP or any(
-            optimizer.skips_in_a_row >= _MOST_SKIPS for optimizer in trace.optimizers[:8]
-        )
-        if (is_stuck and steps < self._limit) or (steps >= self._limit and not self._waits()):
+        if self._has_seen_enough():
             trace.cut_short = True
             self.stop()
+
+    def _has_seen_enough(self) -> bool:
+        trace, limit = self._trace, self._limit
+        if limit is None:
+            return False
+        if trace.steps >= limit:
+            return not self._waits()
+        return trace.backward_calls >= limit * _BACKWARDS_PER_STEP or any(
+            optimizer.skips_in_a_row >= _MOST_SKIPS for optimizer in trace.optimizers[:8]
+        )
 
     def _waits(self) -> bool:
         """Under `gradproof run` the steps are a least number: what has not begun is waited for."""
         if not self._trace.whole_script:
             return False
         self._session.look_at(limits.yet_to_step(self._trace))
-        return self._patience.waits(self._trace)
+        return self._patience.waits(self._trace, limits.awaited(self._trace, self._late))
 
 
 class _Patience:
@@ -139,11 +151,9 @@ class _Patience:
 
     def __init__(self, on_wait: Callable[[str], None] | None) -> None:
         self._on_wait = on_wait
-        self._late: set[Optimizer] = set()
         self._began: tuple[int, float] | None = None
 
-    def waits(self, trace: Trace) -> bool:
-        awaited = limits.awaited(trace, self._late)
+    def waits(self, trace: Trace, awaited: str) -> bool:
         if not awaited:
             return False
         step, second = self._began = self._began or (trace.steps, time.monotonic())

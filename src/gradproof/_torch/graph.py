@@ -62,6 +62,12 @@ def grad_fn(tensor: torch.Tensor) -> Any:
         return None
 
 
+def root_nodes(outputs: Iterable[Any]) -> list[Any]:
+    """The nodes at which a backward from `outputs` starts, each once."""
+    nodes = (grad_fn(output) for output in outputs if isinstance(output, torch.Tensor))
+    return list(dict.fromkeys(node for node in nodes if node is not None))
+
+
 def frontier(starts: Iterable[Any], stops: Callable[[Any], bool]) -> list[Any]:
     """The first nodes behind `starts` that are leaves, or at which `stops` is true."""
     found: list[Any] = []

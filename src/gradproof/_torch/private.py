@@ -83,6 +83,7 @@ MET_HOOKS: set[object] = set()  # the sessions that have seen such hooks
 _worker = _probe("utils.data._utils.worker", "which processes only load data")
 WORKER_LOOP = _worker and (_worker, "_worker_loop")
 LEAF_NODE = "AccumulateGrad"
+_MEAN = 1  # as a loss saves its reduction
 COMPILER_MODULE = "torch._dynamo.eval_frame"
 COMPILER_CHOICE = "_callback_from_stance"  # called just before compiled code is entered
 COMPILER_SWITCH = "_maybe_set_eval_frame"  # called as it is entered, and as it is left
@@ -163,6 +164,10 @@ def identity(tensor: torch.Tensor) -> int:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def base_or_self(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -282,6 +287,26 @@ def hides_outdated(node: Any) -> bool:
     """Has it an outdated saved tensor, at which this PyTorch does not let us look?"""
     names = () if _saved_data or MET_HOOKS else _saved_names(node.__class__)
     return any(is_outdated(node, name) for name in names)
+
+
+def averages_nothing(node: Any) -> bool:
+    """Is this the node of a mean, or of a loss that takes one, over no elements?"""
+    kind = type(node).__name__
+    if kind.startswith("MeanBackward"):
+        return bool(getattr(node, "_saved_self_sym_numel", 1) == 0)
+    is_loss = getattr(node, "_saved_reduction", None) == _MEAN
+    return is_loss and any(not tensor.numel() for _, tensor in saved_tensors(node))
+
+
+def takes_mean(node: Any) -> bool:
+    """False only for a loss that was asked for its sum, or for each element."""
+    return bool(getattr(node, "_saved_reduction", _MEAN) == _MEAN)
+
+
+def exponent(node: Any) -> float | None:
+    """Of a power whose exponent is a number."""
+    is_number = type(node).__name__ == "PowBackward0"
+    return node._saved_exponent if is_number else None
 
 
 def is_compiled(node: Any) -> bool:

@@ -37,6 +37,11 @@ def _has_streams(device: torch.device) -> bool:
     return device.type in ("cuda", "xpu")
 
 
+def is_prompt(tensor: torch.Tensor) -> bool:
+    """Are numbers from its device handed on at once?"""
+    return not _has_streams(tensor.device)
+
+
 class _Request:
     """Lists in which every tensor is to be replaced by its number."""
 
@@ -68,6 +73,11 @@ class Readings:
     def __init__(self) -> None:
         self._waiting: deque[tuple[Callable[..., object], _Request | None]] = deque()
         self._delivering = False
+
+    @property
+    def is_current(self) -> bool:
+        """Is nothing waiting? Then the call that is being served was made just now."""
+        return not self._waiting
 
     def later(self, use: Callable[..., object], *lists: Sequence[Any]) -> None:
         """Call `use(*lists)`, with numbers in place of the tensors, once they have arrived."""

@@ -60,6 +60,12 @@ def extremes(tensor: torch.Tensor) -> tuple[Any, Any]:
         return None, None
 
 
+def number(loss: torch.Tensor) -> torch.Tensor | None:
+    """The one element of a loss; None if it has several, or can't be read."""
+    values = plain(loss) if loss.numel() == 1 and not private.is_being_traced() else None
+    return None if values is None or values.numel() != 1 else values.reshape(())
+
+
 def is_finite(pair: Sequence[float]) -> bool:
     return math.isfinite(pair[0]) and math.isfinite(pair[1])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 from gradproof.analysis.claims import EVERYTHING, Claim, parameters_that
@@ -16,11 +16,14 @@ _IGNORE = re.compile(r"#\s*gradproof:\s*ignore(?:\[([^\]]*)\]|(?![\w\[]))")
 _SEVERITIES = ("error", "warning", "note")
 
 
-def choose(analysis: Analysis, keeps: Callable[[Finding], bool]) -> list[tuple[Claim, Finding]]:
+def choose(
+    analysis: Analysis, keeps: Callable[[Finding], bool], rules: Container[str] = RULES
+) -> list[tuple[Claim, Finding]]:
     """What to report, gravest first. A parameter is accounted for by the first rule that can."""
     claims = [
         replace(claim, rule=claim.rule or rule.name)
         for rule in RULES.values()
+        if rule.name in rules
         for claim in rule.find(analysis)
     ]
     explained, chosen = 0, []

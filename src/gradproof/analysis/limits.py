@@ -12,11 +12,16 @@ from gradproof.trace.training import Optimizer, bits, union
 
 def awaited(trace: Trace, late: set[Optimizer]) -> str:
     """What is worth waiting for, if anything. `late` are the optimizers waited for so far."""
-    stepped = [optimizer for optimizer in trace.optimizers if optimizer.steps]
     late.update(yet_to_step(trace))
     for optimizer in late:
         if optimizer in yet_to_step(trace) or 0 < optimizer.count < PATIENCE:
             return f"{_called(optimizer)} to step"
+    return unsettled(trace)
+
+
+def unsettled(trace: Trace) -> str:
+    """What the steps so far have not shown, if they may all have been a warm-up."""
+    stepped = [optimizer for optimizer in trace.optimizers if optimizer.steps]
     if not stepped:
         return "training to begin" if _has_yet_to_train(trace) else ""
     for optimizer in stepped:
@@ -29,8 +34,8 @@ def awaited(trace: Trace, late: set[Optimizer]) -> str:
 
 def yet_to_step(trace: Trace) -> list[Optimizer]:
     """The optimizers that hold something which nothing else has trained."""
-    waiting = [each for each in trace.optimizers if each.is_alive and not each.steps]
-    stepped = [each for each in trace.optimizers if each.steps]
+    waiting = [each for each in trace.optimizers if each.is_alive and not each.has_stepped]
+    stepped = [each for each in trace.optimizers if each.has_stepped]
     in_hooks = {each.made for each in stepped if each.in_backward}
     untrained = ~union(each.leaves for each in stepped) & bits(
         leaf for leaf in (trace.leaves if waiting else ()) if not leaf.has_moved

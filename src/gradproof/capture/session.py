@@ -10,6 +10,7 @@ from collections.abc import Callable
 from gradproof._torch import private, readings
 from gradproof.capture.backward import failures
 from gradproof.capture.hooks import cuda_graphs, mixed_precision, stand_ins, wrappers
+from gradproof.capture.hooks.asleep import WhileAsleep
 from gradproof.capture.hooks.compiled import Compiled
 from gradproof.capture.hooks.context import Context, Hook
 from gradproof.capture.hooks.derivatives import Derivatives
@@ -40,7 +41,9 @@ class Session:
         steps = StepHooks(context, [])
         self.derivatives = Derivatives(context)
         context.patches = [*wrappers.patches(context, steps, self.derivatives), steps]
+        self._while_asleep = WhileAsleep(context)
         context.patches += [
+            self._while_asleep,
             *stand_ins.patches(context),
             *mixed_precision.patches(context, steps),
             Recomputation(context),
@@ -74,6 +77,29 @@ class Session:
         if self._terms is not None:
             self.context.safely(self._terms.finish)
         self.remove()
+
+    def sleep(self) -> None:
+        """Stop recording operations, and leave the hooks to a guard's cheap checks."""
+        self.context.asleep = self.context.recorder.has_looked_away = True
+        self.context.pause()
+        self._while_asleep.apply()
+
+    def wake(self) -> None:
+        self.context.asleep = False
+        self._while_asleep.undo()
+        self.context.recorder.registry.keep_only_leaves()
+        self.context.resume(True)
+
+    def start_afresh(self) -> None:
+        """Forget the steps so far, which have been judged."""
+        recorder = self.context.recorder
+        for part in (
+            self.trace,
+            recorder.gradients,
+            recorder.steps.weights,
+            self.context.backwards,
+        ):
+            part.start_afresh()
 
     def catch_up(self) -> None:
         """Wait for the device, so that the trace holds all that has been measured."""

@@ -145,6 +145,13 @@ KEEPS_FINITE = (
         zeros ones empty full rand randn arange eye normal uniform kaiming_uniform zero fill
     """)
 )
+# More of them, under the names of their graph nodes.
+PLAIN_NODES = _names("""
+    accumulate_grad alias as_strided slice index split_with_sizes reshape_alias copy_slices
+    to_copy rsub convolution cudnn_batch_norm mkldnn_rnn_layer cudnn_rnn thnn_fused_lstm_cell
+    thnn_fused_gru_cell max_pool2_d_with_indices avg_pool2_d adaptive_avg_pool2_d constant_pad_nd
+    upsample_nearest2_d upsample_bilinear2_d fused_rms_norm backward_hook_function
+""")
 # Its result may not be finite, but where it is, so is its derivative.
 FINITE_DERIVATIVE = KEEPS_FINITE | _names("""
     overflowing_cast mean square power exp softmax log_softmax logsumexp cross_entropy nll_loss

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from gradproof.source.sites import Instruction, Site
 from gradproof.trace.terms import Parts
-from gradproof.trace.training import Clip, Leaf, Optimizer, Step
+from gradproof.trace.training import Clip, Leaf, Optimizer, Sizes, Step
 
 
 class CutKind(Enum):
@@ -88,6 +88,7 @@ class Value:
     """
 
     in_graph = False
+    is_placed = True  # False under a guard, for a node whose line is not known
     inputs: tuple[Value, ...] = ()
     leaves = 0
     cuts: tuple[Cut, ...] = ()
@@ -220,6 +221,7 @@ class NonFinite:
     masked: bool = False  # and it was zero at every bad element
     step: int = 0
     last_at: int = 0  # when the latest such pass ran
+    is_retold: bool = False  # a guard has pieced it together, from a step that was not recorded
 
 
 class Raised(NamedTuple):
@@ -331,16 +333,17 @@ class Trace:
     has_waited: bool = False  # it went on for long, in case a warm-up would end
     gave_up: str = ""  # why recording had to end
     crash: str = ""  # the exception that ended the code
+    updates_by_hand: bool = False  # of leaves that an optimizer holds
     derivatives: list[Derivative] = field(default_factory=list)
     parts: Parts | None = None  # of the loss; None without `--terms`
     ran_again: bool = False  # to measure those, so the program's state is no longer its own
+    course: dict[int, dict[Leaf, Sizes]] = field(default_factory=dict)  # by step, under a guard
 
     # The rest is about the recorded steps, and starts afresh when a guard records some more.
     first_step: int = 1
     backwards: list[Backward] = field(default_factory=list)
     backward_calls: int = 0
     helper_calls: int = 0  # those of them that `jacobian` and its like made
-    updates_by_hand: bool = False  # of leaves that an optimizer holds
     cuts_reaching_loss: dict[tuple[Site, CutKind], Cut] = field(default_factory=dict)
     escapes: dict[Site, Cut] = field(default_factory=dict)  # to Python, in a forward pass
     # Of an escape and a line that the source links it to: did the number there ever change?

@@ -119,6 +119,14 @@ def union(masks: Iterable[int]) -> int:
     return total
 
 
+class Sizes(NamedTuple):
+    """Norms at one step: of a leaf's gradient, and of a sample of its update and of itself."""
+
+    gradient: float | None
+    change: float | None
+    weight: float | None
+
+
 class Mixture(NamedTuple):
     """Gradients from two lines that lay in the same `.grad`s when a step applied them."""
 
@@ -174,6 +182,7 @@ class Optimizer:
     in_backward: bool = False  # it steps from a hook, as each gradient is ready
     is_alive: bool = True
     calls: int = 0
+    earlier_calls: int = 0  # before the recorded steps
     first_call_at: int = 0
     steps: list[Step] = field(default_factory=list)
     skips: int = 0
@@ -184,6 +193,10 @@ class Optimizer:
     @property
     def count(self) -> int:
         return self.calls - self.skips
+
+    @property
+    def has_stepped(self) -> bool:
+        return bool(self.steps or self.earlier_calls)
 
     @property
     def trained(self) -> int:
@@ -213,6 +226,7 @@ class Optimizer:
         self.rates = (self.rates[0] if self.steps else largest, largest)
 
     def start_afresh(self) -> None:
+        self.earlier_calls += self.calls
         self.calls = self.skips = self.first_call_at = 0
         self.steps = []
 

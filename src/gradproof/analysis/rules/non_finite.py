@@ -185,20 +185,39 @@ def _claim(found: NonFinite, leaves: int, severity: Severity) -> Claim:
 
 
 def _describe(found: NonFinite, culprit: Value | None, origin: Origin | None) -> tuple[str, str]:
+    if culprit is None and found.is_retold:
+        label = "its gradients were not finite when the step read them"
+        return (
+            label,
+            "look for bad data that is masked, or for what changes `.grad` after this line",
+        )
     if culprit is None:
         return "the gradient overflows in this pass", "lower the learning rate, or scale the data"
+    if not culprit.is_placed:
+        return f"the {culprit.op} in its graph is not finite; its line is unknown", _fix(culprit)
+    if culprit.op == optable.UNSEEN:
+        label = "this value, or its derivative, is NaN or inf; it comes from code that was not seen"
+        return label, "if that code is compiled, run with --eager, which names the line"
     if origin is not None and (origin.was_given or culprit.op in optable.KEEPS_FINITE):
         if origin.was_given or is_nan(culprit):
             return "is given NaN or inf", "drop or replace the bad entries before this line"
     label = "its result is NaN or inf" if origin else "its derivative is NaN or inf here"
     if culprit.op == "pow" and (is_nan(culprit) or any(each < 0 for each in found.operands)):
         return label, _NEGATIVE_BASE
+    return label, _fix(culprit)
+
+
+def _fix(culprit: Value) -> str:
     usual = "keep the inputs where this operation and its derivative are finite"
-    return label, _FIXES.get(culprit.op, usual)
+    return _FIXES.get(culprit.op, usual)
 
 
 def _details(found: NonFinite, culprit: Value | None, origin: Origin | None) -> list[str]:
     maker = found.maker
+    if found.is_retold and culprit is not None and not culprit.in_graph:
+        return [
+            "this is the last operation that could have spoiled the data, if it was sound before"
+        ]
     if maker is not None and found.count and (maker is culprit or found.operands):
         inputs = ", ".join(f"{value:g}" for value in found.operands)
         where = f", where the input is {inputs}" if inputs else ""

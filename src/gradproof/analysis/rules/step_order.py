@@ -70,7 +70,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
     yield from _lost_in_accumulation(analysis)
     if trace.whole_script and not trace.crash:
         for optimizer in trace.optimizers:
-            if not optimizer.steps:
+            if not optimizer.has_stepped:
                 yield from _never_steps(analysis, optimizer)
 
 

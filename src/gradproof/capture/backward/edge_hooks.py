@@ -2,35 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from gradproof._torch import private, readings, stats
-from gradproof.capture.forward.measurements import SMALL
+from gradproof._torch import private, stats
+from gradproof.capture.backward import makers
 from gradproof.trace import optable
 from gradproof.trace.records import Backward, Edge, NonFinite, Trace, Value
 
 _MOST_EDGES = 50_000
 _FIRST_TRY = 8  # hooks on one edge that a loop repeats; if they all read zero, the rest get one
-_INPUTS = ("self", "other", "target")  # as PyTorch names the saved arguments
 _UNREMARKABLE = optable.FINITE_DERIVATIVE | {optable.UNSEEN}
 
 # For one graph node: (position among its results, the value that this gradient is for).
 Exits = list[tuple[int, Value]]
-
-
-class _Reading(NamedTuple):
-    """A gradient on its way from `value` to `source`. Small ones are kept, with their context."""
-
-    value: Value
-    source: Value
-    result: torch.Tensor | None = None
-    incoming: tuple[Any, ...] = ()
-    saved: tuple[tuple[str, torch.Tensor], ...] = ()
 
 
 class NodeHooks:
@@ -71,7 +57,7 @@ class EdgeHooks:
         self._hooks = hooks
         self._doubted = doubted  # the edges whose first few hooks have all read zero
         self._asked: Counter[Edge] = Counter()
-        self._readings: list[_Reading] = []  # in the order of execution
+        self._readings: list[makers.Reading] = []  # in the order of execution
         self.lows: list[Any] = []  # one for each reading; None if it was only kept
         self.highs: list[Any] = []
 
@@ -98,13 +84,9 @@ class EdgeHooks:
         self._hooks.add(node.register_hook, measure)
 
     def _measure(self, node: Any, value: Value, source: Value, result: Any, incoming: Any) -> None:
-        keeps = value.op not in _UNREMARKABLE and _is_small(result)
-        if keeps:
-            saved = private.saved_tensors(node) if value.op in optable.SINGULAR else ()
-            context = tuple(g for g in incoming if _is_small(g)), tuple(saved)
-            self._readings.append(_Reading(value, source, result, *context))
-        else:
-            self._readings.append(_Reading(value, source))
+        keeps = value.op not in _UNREMARKABLE and makers.is_small(result)
+        kept = makers.context(node, value.op, result, incoming) if keeps else ()
+        self._readings.append(makers.Reading(value, source, *kept))
         is_known = keeps and self._trace.edges.get(value.edge(source))
         low, high = (None, None) if is_known else stats.extremes(result)
         self.lows.append(low)
@@ -124,57 +106,4 @@ class EdgeHooks:
 
     def find_maker(self, backward: Backward, spoiled: int, since: int) -> NonFinite:
         """Say where the `spoiled` leaves' NaN was made. This waits for the device."""
-        finite: set[Edge] = set()
-        bad: list[tuple[_Reading, bool]] = []
-        for reading, *pair in zip(self._readings, self.lows, self.highs, strict=True):
-            if reading.result is not None:
-                pair = readings.now(stats.extremes(reading.result))
-            if pair[0] is None or stats.is_finite(pair):
-                finite.add(reading.value.edge(reading.source))
-            else:
-                bad.append((reading, math.isnan(pair[0])))
-        spreads = _leaves_open_to(backward, finite - {r.value.edge(r.source) for r, _ in bad})
-        found = NonFinite(backward, spoiled, None, since)
-        for reading, is_nan in bad:
-            if spreads.get(reading.source, reading.source.leaves) & spoiled:
-                found.maker, found.nan = reading.value, is_nan
-                roots = [root.extremes for root in backward.roots if root.extremes]
-                found.from_finite = all(map(stats.is_finite, roots))
-                _look_closer(found, reading)
-                break
-        return found
-
-
-def _is_small(tensor: Any) -> bool:
-    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-    return is_plain and not tensor.is_nested and tensor.numel() <= SMALL
-
-
-def _look_closer(found: NonFinite, reading: _Reading) -> None:
-    """Count the bad elements of a gradient that was kept, and find the inputs behind them."""
-    result = reading.result
-    if result is None:
-        return
-    bad = ~result.detach().isfinite()
-    saved = {name: stats.where_not_finite(tensor, result) for name, tensor in reading.saved}
-    inputs = [saved[name] for name in _INPUTS if saved.get(name)]
-    inputs.sort(key=lambda numbers: math.isfinite(numbers[0]))
-    if reading.value.op == "sqrt" and saved.get("result", (1,))[:1] == (0,):  # it saves no input
-        inputs = [saved["result"]]
-    found.count, found.size, found.operands = int(bad.sum()), bad.numel(), next(iter(inputs), ())
-    found.from_finite = all(bool(gradient.isfinite().all()) for gradient in reading.incoming)
-    found.masked = any(g.shape == bad.shape and not g[bad].any() for g in reading.incoming)
-
-
-def _leaves_open_to(backward: Backward, finite: set[Edge]) -> dict[Value, int]:
-    """For each value, the leaves that its NaN could reach without passing a finite reading."""
-    reach: dict[Value, int] = {}
-    for value in reversed(backward.values):
-        own = value.leaves
-        passed = 0
-        for source in value.inputs:
-            own &= ~source.leaves
-            if value.edge(source) not in finite:
-                passed |= reach.get(source, source.leaves)
-        reach[value] = own | passed
-    return reach
+        return makers.find(backward, self._readings, self.lows, self.highs, spoiled, since)

@@ -13,6 +13,8 @@ from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.records import Backward, Raised, Reuse, Value
 
+OVERWRITTEN = "modified by an inplace operation"
+FREED = "backward through the graph a second time"
 _MOST_ERRORS = 16
 
 

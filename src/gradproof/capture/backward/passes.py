@@ -192,7 +192,7 @@ class BackwardPass:
         self._mark_values(kept, keeps_graph)
         forward = recorder.measurements.hand_over()
         settle = partial(self._settle, kept, leaves, forward, trace.last_backward)
-        losses = [_number(tensor) for tensor, _ in self._starts]
+        losses = [stats.number(tensor) for tensor, _ in self._starts]
         self._starts, self._owners, self._targets = [], {}, ()
         trace.backward_calls += 1
         trace.helper_calls += backward.site.within("/autograd/functional.py")
@@ -312,9 +312,9 @@ class BackwardPass:
         trace, backward, text = self._trace, self.backward, str(error)
         node = failures.node_named_in(text, self._owners)
         failures.note(self._recorder, error, backward.site, node and self._owners[node].site)
-        if "modified by an inplace operation" in text:
+        if failures.OVERWRITTEN in text:
             self._recorder.writes.explain(text, self._owners, backward.site)
-        elif "backward through the graph a second time" in text:
+        elif failures.FREED in text:
             trace.reuses.setdefault(backward.site, failures.reuse(backward))
         elif "does not require grad" in text and not all(root.in_graph for root in backward.roots):
             trace.failed_backward[:] = [backward]
@@ -326,8 +326,3 @@ class BackwardPass:
     def abandon(self) -> None:
         self._hooks.remove()
         self._history.running = None
-
-
-def _number(loss: torch.Tensor) -> torch.Tensor | None:
-    values = stats.plain(loss) if loss.numel() == 1 and not private.is_being_traced() else None
-    return None if values is None or values.numel() != 1 else values.reshape(())

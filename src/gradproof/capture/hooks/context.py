@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, Protocol, TypeVar
 
 from torch.overrides import TorchFunctionMode
 
 from gradproof._torch import private
 from gradproof.capture.backward.history import BackwardHistory
+from gradproof.capture.backward.passes import BackwardPass
 from gradproof.capture.forward.recorder import Recorder
+from gradproof.capture.guard.lookout import Lookout
+from gradproof.capture.guard.quiet_pass import QuietPass
+from gradproof.capture.guard.sentry import Sentry
+from gradproof.capture.state.steps import StepLog
 from gradproof.trace.records import Trace
 
 Result = TypeVar("Result")
@@ -37,9 +43,25 @@ class Context:
         self.abort = abort  # to call when our own code has failed
         self.active = False
         self.asleep = False  # under a guard: the hooks stay, and no operation is recorded
+        self.lookout: Lookout | None = None  # under a guard
         self.threads: set[int] = set()  # those whose operations are seen
         self.mode = TorchFunctionMode()
         self.patches: list[Hook] = []
+
+    @property
+    def steps(self) -> StepLog | Sentry:
+        """Who is told of an optimizer's step."""
+        return self.lookout.sentry if self.lookout and self.asleep else self.recorder.steps
+
+    def begin_pass(
+        self, outputs: Sequence[Any], targets: Sequence[Any], accumulates: bool, frame: FrameType
+    ) -> BackwardPass | QuietPass:
+        if self.lookout and self.asleep:
+            return self.lookout.begin_pass(outputs, accumulates, frame)
+        running = BackwardPass(self.backwards, outputs, targets, accumulates, frame)
+        if self.lookout:
+            self.lookout.learn(outputs, frame)
+        return running
 
     def patch(self) -> None:
         for patch in self.patches if self.active else ():

@@ -70,12 +70,20 @@ class StepHooks(threading.local):
             return args, {**kwargs, "closure": self._watched(running, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._watched(running, args[1]), *args[2:]), kwargs
-        context.safely(context.recorder.steps.read_gradients, step)
+        self._read_gradients(step)
         return None
 
     def _begin(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> RunningStep:
-        recorder = self._context.recorder
-        return recorder.steps.begin(optimizer, recorder.sites.deep(frame), frame)
+        context = self._context
+        return context.steps.begin(optimizer, context.recorder.sites.deep(frame), frame)
+
+    def _read_gradients(self, step: RunningStep) -> None:
+        context, lookout = self._context, self._context.lookout
+        context.safely(context.steps.read_gradients, step)
+        if lookout is not None:
+            context.safely(lookout.course.before_update, step)
+            if lookout.before_update is not None and context.active:
+                lookout.before_update(step)
 
     def _watched(self, running: _Running, closure: Callable[..., Any]) -> Callable[..., Any]:
         context = self._context
@@ -85,7 +93,7 @@ class StepHooks(threading.local):
             context.resume(running.had_mode)
             result = closure(*args, **kwargs)
             self._running, running.had_mode = running, context.pause()
-            context.safely(context.recorder.steps.read_gradients, running.step)
+            self._read_gradients(running.step)
             return result
 
         return watched_closure
@@ -97,7 +105,9 @@ class StepHooks(threading.local):
         if running is None or running.frame is not sys._getframe(1):
             return
         self._running = None
-        context.safely(context.recorder.steps.end, running.step)
+        context.safely(context.steps.end, running.step)
+        if context.lookout is not None:
+            context.safely(context.lookout.course.after_update, running.step)
         context.resume(running.had_mode)
         context.progressed()
 
@@ -108,5 +118,5 @@ class StepHooks(threading.local):
         step = None if optimizer is None else context.safely(self._begin, optimizer, frame)
         if step is not None:
             step.step.skipped = True
-            context.safely(context.recorder.steps.end, step)
+            context.safely(context.steps.end, step)
             context.progressed()

@@ -14,8 +14,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from gradproof._torch import private
 from gradproof._torch.operations import Op
 from gradproof._torch.patches import Patch
-from gradproof.capture.backward.passes import BackwardPass
 from gradproof.capture.forward import custom_functions
+from gradproof.capture.hooks import asleep
 from gradproof.capture.hooks.context import Context
 from gradproof.capture.hooks.derivatives import Derivatives
 from gradproof.capture.hooks.mode import Mode
@@ -66,14 +66,12 @@ def _engine(steps: StepHooks, context: Context, run: Function) -> Function:
             return results
 
         steps.recover()
-        if threading.get_ident() not in context.threads:
+        if threading.get_ident() not in context.threads and not context.asleep:
             context.trace.unobserved[_OLD_THREAD] = None
         _, keeps_graph, creates_graph, targets = args[:4]
         accumulates = bool(kwargs.get("accumulate_grad"))
         frame = sys._getframe(1)
-        running = context.safely(
-            BackwardPass, backwards, outputs, targets or (), accumulates, frame
-        )
+        running = context.safely(context.begin_pass, outputs, targets or (), accumulates, frame)
         had_mode = context.pause()
         try:
             results = run(outputs, *args, **kwargs)
@@ -169,9 +167,13 @@ def _new_variable(context: Context, outer: Any) -> Function:
 
 
 def _rewrapped(context: Context, source: Any, result: Any) -> None:
-    if not is_compiling() and context.is_recording() and isinstance(result, torch.Tensor):
-        frame = context.recorder.sites.caller(sys._getframe(1))
+    if is_compiling() or not isinstance(result, torch.Tensor):
+        return
+    frame = context.recorder.sites.caller(sys._getframe(1))
+    if context.is_recording():
         context.safely(context.recorder.rewrap, source, result, frame)
+    elif context.asleep and isinstance(result, torch.nn.Parameter):
+        context.safely(asleep.made, context, result, frame)
 
 
 def _add_param_group(context: Context, original: Function) -> Function:

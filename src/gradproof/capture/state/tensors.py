@@ -75,6 +75,12 @@ class Registry:
         if value.leaf is not None:
             self._follow(value.leaf, tensor)
 
+    def keep_only_leaves(self) -> None:
+        """The other tensors may have been written to while nobody looked."""
+        for key, entry in list(self.entries.items()):
+            if entry.value.leaf is None:
+                self.entries.pop(key, None)
+
     def clear(self) -> None:
         self.entries.clear()
         self._tensors.clear()

@@ -1,0 +1,137 @@
+"""One report for a guarded run, whose stretches of steps are judged one after the other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from gradproof.analysis import causes, limits
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.naming import name_all
+from gradproof.analysis.summary import summarise
+from gradproof.report import Course, Finding, ModuleCourse, Parameter, Report
+from gradproof.trace.records import Trace
+from gradproof.trace.training import Leaf, Sizes, bits, union
+
+# The rules that need no recorded operations.
+_QUIET = ("freed-graph", "inplace-overwrite", "non-finite", "no-update", "autograd-error")
+# They give several accounts of one loss: a parameter that does not learn.
+_STARVING = ("graph-cut", "discrete-op", "unused-parameter", "zero-gradient", "not-optimized")
+_MOST_FINDINGS = 100
+
+Keeps = Callable[[Finding], bool]
+
+
+@dataclass(frozen=True)
+class Chronicle:
+    """What all the stretches so far have shown. Each method returns a new one."""
+
+    first: Report | None = None  # of the first steps, with the flow and the terms
+    findings: list[tuple[Finding, int]] = field(default_factory=list)  # with their leaves
+    parameters: dict[Leaf, Parameter] = field(default_factory=dict)
+
+    def with_recorded(self, trace: Trace, keeps: Keeps, onset: int) -> Chronicle:
+        """`onset` is the step of the change for which the recorder was woken."""
+        analysis, report = Analysis(trace), summarise(trace, keeps)
+        parameters = dict(self.parameters)
+        for leaf, new in zip(analysis.shown, report.parameters, strict=True):
+            old = parameters.setdefault(leaf, new)
+            if new.state in ("starved", "updated") and new.state != old.state:
+                parameters[leaf] = new
+        findings = [
+            replace(each, step=onset) if onset and _is_from_waking(each, trace, onset) else each
+            for each in report.findings
+        ]
+        return Chronicle(self.first or report, self._merged(analysis, findings), parameters)
+
+    def with_unrecorded(self, trace: Trace, keeps: Keeps) -> Chronicle:
+        analysis = Analysis(trace)
+        findings = [finding for _, finding in causes.choose(analysis, keeps, _QUIET)]
+        return replace(self, findings=self._merged(analysis, findings))
+
+    def _merged(self, analysis: Analysis, findings: list[Finding]) -> list[tuple[Finding, int]]:
+        """Each is said once. Only more steps, and not fewer facts, make a fault of a note."""
+        leaf_of = {name: leaf for leaf, name in analysis.name_of.items()}
+        merged = list(self.findings)
+        for new in findings:
+            leaves = bits(leaf_of[name] for name in new.parameters if name in leaf_of)
+            same = next((pair for pair in self.findings if _place(pair[0]) == _place(new)), None)
+            if same is None and not self._accounts_for(new, leaves):
+                merged.append((new, leaves))
+            elif same in merged and _escalates(same[0], new):
+                merged[merged.index(same)] = new, leaves
+        return sorted(merged, key=lambda pair: not pair[0].fails)[:_MOST_FINDINGS]
+
+    def _accounts_for(self, new: Finding, leaves: int) -> bool:
+        earlier = union(
+            mask
+            for old, mask in self.findings
+            if old.rule in _STARVING and (old.fails or (old.rule == new.rule and not new.fails))
+        )
+        return new.rule in _STARVING and bool(leaves) and not leaves & ~earlier
+
+    def report(self, trace: Trace) -> Report:
+        analysis = Analysis(trace)
+        leaves = {leaf: None for point in trace.course.values() for leaf in point}
+        trained = {leaf.model for leaf in leaves or self.parameters}
+        names = name_all(dict.fromkeys([*self.parameters, *leaves]), trained)
+        modules = {f: (f.model and name.rpartition(".")[0]) or name for f, name in names.items()}
+        first = self.first or Report()
+        report = replace(first, findings=[finding for finding, _ in self.findings])
+        if trace.first_step == 1 and self.first is not None:  # it has never slept
+            return replace(report, course=_course(trace, modules))
+        errors = union(mask for finding, mask in self.findings if finding.severity == "error")
+        return replace(
+            report,
+            steps=trace.step - 1,
+            backward_calls=trace.earlier_passes + trace.backward_calls,
+            parameters=[
+                replace(each, name=names[leaf], module=modules[leaf])
+                for leaf, each in self.parameters.items()
+            ],
+            unobserved=list(dict.fromkeys([*first.unobserved, *trace.unobserved])),
+            script_error=trace.crash or None,
+            incomplete=limits.why_incomplete(analysis),
+            left_out=limits.left_out(analysis, errors),
+            course=_course(trace, modules),
+        )
+
+
+def _is_from_waking(finding: Finding, trace: Trace, onset: int) -> bool:
+    """Was the damage there as soon as the recorder could see it?"""
+    is_early = onset < (finding.step or 0) <= trace.first_step + 1
+    return is_early and finding.rule not in _QUIET[:3]
+
+
+def _place(finding: Finding) -> tuple[str, str, int]:
+    return finding.rule, finding.location.file, finding.location.line
+
+
+def _escalates(old: Finding, new: Finding) -> bool:
+    return new.fails and not old.fails and new.rule in (*_QUIET, "zero-gradient")
+
+
+def _course(trace: Trace, modules: dict[Leaf, str]) -> Course | None:
+    steps = sorted(trace.course)
+    members: dict[str, list[Leaf]] = {}
+    for leaf, module in modules.items():
+        members.setdefault(module, []).append(leaf)
+    courses = []
+    for module, leaves in members.items():
+        points = [[trace.course[n][f] for f in leaves if f in trace.course[n]] for n in steps]
+        if any(points):
+            gradients = [_total(each.gradient for each in sizes) for sizes in points]
+            courses.append(ModuleCourse(module, gradients, list(map(_ratio, points))))
+    return Course(steps, courses) if len(steps) > 1 and courses else None
+
+
+def _total(norms: Iterable[float | None]) -> float | None:
+    known = [norm for norm in norms if norm is not None and not norm < 0]  # else unreadable
+    total = math.hypot(*known)
+    return total if known and math.isfinite(total) else None
+
+
+def _ratio(sizes: list[Sizes]) -> float | None:
+    change, weight = _total(each.change for each in sizes), _total(each.weight for each in sizes)
+    return change / weight if change is not None and weight else None

@@ -1,0 +1,88 @@
+"""What is kept of an unrecorded backward pass, to place a NaN should one turn up."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+from gradproof._torch import private, readings, stats
+from gradproof.capture.backward import makers
+from gradproof.capture.backward.edge_hooks import NodeHooks
+from gradproof.capture.guard import saved_values
+from gradproof.capture.guard.labels import Labels
+from gradproof.capture.guard.saved_values import Sighting
+from gradproof.capture.guard.shapes import CONSTANT, Graph, op_of
+from gradproof.trace import optable
+from gradproof.trace.records import NonFinite
+
+_LARGEST = 1 << 26  # elements; to look at more, such as a language model's logits, costs too much
+
+
+class Evidence:
+    """What one pass has left: it holds small gradients and numbers, and no part of the graph."""
+
+    def __init__(self, graph: Graph, roots: int, step: int) -> None:
+        self.shape, self.step, self._roots = graph.shape, step, roots
+        self.accumulates = True
+        self.losses: list[float | None] = []
+        self._seen: list[Sighting] = []
+        # For each gradient that left a risky node: that node, the next, and `Reading`'s remainder.
+        self._edges: list[tuple[int, int, tuple[Any, ...]]] = []
+        self._lows: list[Any] = []
+        self._highs: list[Any] = []
+
+    @property
+    def is_lost(self) -> bool:
+        return any(loss is not None and math.isnan(loss) for loss in self.losses)
+
+    def search(self, graph: Graph) -> None:
+        """The loss is not finite, and the graph is still whole."""
+        self._seen = saved_values.look(graph, list(graph.nodes))
+
+    def take_precautions(self, graph: Graph) -> None:
+        """The loss will be known only when the graph is gone, so look where NaNs usually begin."""
+        numbers = sorted({*graph.shape.risky, *graph.shape.entrances} & graph.nodes.keys())
+        self._seen = saved_values.look(graph, numbers, _LARGEST)
+
+    def attach(self, graph: Graph, hooks: NodeHooks) -> None:
+        for number in self.shape.risky:
+            node = graph.nodes[number]
+            if not private.is_compiled(node):
+                hooks.add(node.register_hook, partial(self._passed, number, node))
+
+    def _passed(self, number: int, node: Any, results: Any, incoming: Any) -> None:
+        op = op_of(self.shape.kinds[number])
+        for source, result in zip(self.shape.inputs[number], results, strict=False):
+            if result is None or source == CONSTANT:
+                continue
+            if makers.is_small(result):
+                self._add(number, source, makers.context(node, op, result, incoming), None, None)
+            elif op not in optable.FINITE_DERIVATIVE or result.numel() <= _LARGEST:
+                self._add(number, source, (), *stats.extremes(result))
+
+    def _add(self, number: int, source: int, kept: tuple[Any, ...], low: Any, high: Any) -> None:
+        self._edges.append((number, source, kept))
+        self._lows.append(low)
+        self._highs.append(high)
+
+    def locate(self, labels: Labels, spoiled: int) -> NonFinite:
+        """Say what made the NaN of these leaves, if it was this pass. This waits for the device."""
+        retold = labels.retell(self.shape, self._roots)
+        backward, values = retold.backward, retold.values
+        backward.step, backward.accumulates = self.step, self.accumulates
+        backward.scaled = any(v.site.within("/grad_scaler.py") for v in backward.values[:8])
+        for root, loss in zip(backward.roots, self.losses, strict=False):
+            root.extremes = None if loss is None else (loss, loss)
+        ends = readings.now([end for each in self._seen for end in each[2:]])
+        seen = zip(self._seen, ends[::2], ends[1::2], strict=True)
+        arrived = [each._replace(low=low, high=high) for each, low, high in seen]
+        saved_values.enter(retold, self.shape.inputs, arrived)
+        edges = [
+            makers.Reading(values[n], values[source], *kept) for n, source, kept in self._edges
+        ]
+        lows, highs = readings.now(self._lows), readings.now(self._highs)
+        found = makers.find(backward, edges, lows, highs, spoiled or backward.reached, since=0)
+        found.leaves = spoiled or (backward.reached if found.maker else 0)
+        found.step, found.last_at, found.is_retold = self.step, backward.serial, True
+        return found

@@ -1,0 +1,127 @@
+"""Decides which unrecorded pass, or step, a NaN in the gradients or the weights has come from."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from functools import partial
+from typing import Any
+
+from gradproof._torch import readings, stats
+from gradproof.capture.forward.recorder import Recorder
+from gradproof.capture.guard.evidence import Evidence
+from gradproof.capture.guard.labels import Labels
+from gradproof.trace.ledger import Norms
+from gradproof.trace.records import NonFinite, SpoiledWeights
+from gradproof.trace.training import Leaf, Optimizer, Step, bits, union
+
+_MOST_PASSES = 256  # between two steps
+_MOST_LINES = 8
+_SKIPS = 2  # in a row, before a scaler's overflow is looked into
+_RECHECK = 16  # steps; the program may go back to a checkpoint
+
+
+def not_finite(leaves: list[Leaf], norms: Norms) -> int:
+    if math.isfinite(sum(filter(None, norms))):
+        return 0
+    pairs = zip(leaves, norms, strict=True)
+    return bits(leaf for leaf, norm in pairs if norm is not None and not math.isfinite(norm))
+
+
+class NanLog:
+    """Fills `trace.non_finite` and `trace.spoiled_weights`, as the recorder does when awake."""
+
+    def __init__(self, recorder: Recorder, labels: Labels) -> None:
+        self._recorder, self._trace, self._labels = recorder, recorder.trace, labels
+        self.spoiled = 0  # weights that are not finite. While there are any, all else follows.
+        self._passes: deque[Evidence] = deque(maxlen=_MOST_PASSES)  # that no step has applied
+        self._last_step: dict[Optimizer, Step] = {}
+
+    def start_afresh(self) -> None:
+        """Take over from the recorded steps, before the trace forgets them."""
+        steps = [(each, step) for each in self._trace.optimizers for step in each.steps]
+        self.spoiled |= union(step.non_finite for _, step in steps if not step.skipped)
+        self.spoiled |= union(found.leaves for found in self._trace.spoiled_weights)
+        self._last_step = {each: each.latest for each, _ in steps}
+        self._passes.clear()
+
+    def before_backward(self) -> None:
+        """With no optimizer to watch, the weights show what the program did with the last pass."""
+        if self.spoiled and not self._trace.step % _RECHECK:
+            self.weigh(list(self._trace.each(self.spoiled)))
+        elif not (self._last_step or self.spoiled) and self._passes:
+            self.weigh(list(self._trace.each(self._passes[-1].shape.reached)))
+
+    def after_backward(self, evidence: Evidence, losses: list[Any]) -> None:
+        def keep(losses: list[float | None]) -> None:
+            evidence.losses = losses
+            self._passes.append(evidence)
+
+        self._recorder.readings.later(keep, losses)
+
+    def before_update(self, optimizer: Optimizer, step: Step) -> None:
+        """The norms of the gradients that this step is given have arrived."""
+        passes = [each for each in self._passes if each.shape.reached & optimizer.leaves]
+        is_ahead = self._trace.running_step == step.number and self._recorder.readings.is_current
+        if step.non_finite and is_ahead and self._is_news(optimizer, step):
+            self.weigh_all()  # is this the cause, or the effect of an earlier step?
+        if self._is_news(optimizer, step) and (step.non_finite or any(p.is_lost for p in passes)):
+            self._blame(passes, step.non_finite, optimizer, step)
+        if not step.skipped:
+            self.spoiled |= step.non_finite
+            self._last_step[optimizer] = step
+        others = union(each.leaves for each in self._last_step if each is not optimizer)
+        waiting = [p for p in self._passes if p.shape.reached & others and p.step >= step.number]
+        self._passes = deque(waiting, maxlen=_MOST_PASSES)
+
+    def _is_news(self, optimizer: Optimizer, step: Step) -> bool:
+        return not self.spoiled and (not step.skipped or optimizer.skips_in_a_row == _SKIPS - 1)
+
+    def _blame(
+        self, passes: list[Evidence], leaves: int, optimizer: Optimizer | None, step: Step | None
+    ) -> None:
+        """The newest pass that shows a NaN; the program may have cleared what earlier ones made."""
+        found: NonFinite | None = None
+        for evidence in reversed(passes):
+            if leaves or evidence.is_lost:
+                with readings.waits_allowed():
+                    each = evidence.locate(self._labels, leaves & evidence.shape.reached)
+                if each.maker is not None or evidence.is_lost:
+                    found = each
+                    break
+                found = found or each
+        if found is None or (not leaves and len(self._trace.non_finite) >= _MOST_LINES):
+            return
+        if step is not None and optimizer is not None and leaves:
+            found.step = step.number - (optimizer.skips_in_a_row if step.skipped else 0)
+        if leaves:  # what the program has got over is no part of this
+            self._trace.non_finite.clear()
+        self._trace.non_finite.setdefault((found.maker or found.backward).site, found)
+
+    def weigh_all(self) -> None:
+        """This waits for the device."""
+        self._recorder.readings.deliver(wait=True)
+        leaves = [leaf for leaf in self._trace.leaves if leaf.has_moved or leaf.optimizers]
+        with readings.waits_allowed():
+            self._weighed(leaves, readings.now(self._norms(leaves)))
+
+    def weigh(self, leaves: list[Leaf]) -> None:
+        self._recorder.readings.later(partial(self._weighed, leaves), self._norms(leaves))
+
+    def _norms(self, leaves: list[Leaf]) -> list[Any]:
+        return stats.norms([self._recorder.registry.tensor_of(leaf) for leaf in leaves])
+
+    def _weighed(self, leaves: list[Leaf], norms: Norms) -> None:
+        spoiled = not_finite(leaves, norms)
+        if spoiled and not self.spoiled:
+            steps = [pair for pair in self._last_step.items() if pair[0].leaves & spoiled]
+            if steps:
+                optimizer, step = max(steps, key=lambda pair: pair[1].last or pair[1].number)
+                found = SpoiledWeights(optimizer, step.site, step.last or step.number, spoiled)
+                self._trace.spoiled_weights[:] = [found]
+            else:
+                self._blame(list(self._passes), spoiled, None, None)
+        if spoiled or self.spoiled:
+            self.spoiled = self.spoiled & ~bits(leaves) | spoiled
+        if not self._last_step:
+            self._passes.clear()

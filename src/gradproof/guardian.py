@@ -1,0 +1,236 @@
+"""`guard()`: watches the first steps in full, and the rest of the run under cheap checks."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+from gradproof._torch import private
+from gradproof.analysis import limits
+from gradproof.analysis.evidence.analysis import PATIENCE
+from gradproof.analysis.long_run import Chronicle
+from gradproof.capture.guard.lookout import SPELL, Lookout
+from gradproof.capture.state.steps import RunningStep
+from gradproof.config import DEFAULT_STEPS, Settings
+from gradproof.report import Finding, GradientError, Report, formats
+from gradproof.report.terminal.screen import Screen
+from gradproof.source.frames import frames
+from gradproof.watcher import Watcher
+
+_LONGEST_SPELL = 20  # steps
+_MOST_PASSES = 1024  # in a spell whose optimizer does not step
+
+# Is given the errors and warnings that are new, and the report so far.
+OnNews = Callable[[list[Finding], Report], None]
+
+
+class FailFast(GradientError):
+    """Raised into the program by a guard that was asked to stop it at the first error."""
+
+
+def print_news(findings: list[Finding], report: Report) -> None:
+    for finding in findings:
+        text = formats.finding_text(finding, report, Screen.of(sys.stderr), os.getcwd())
+        print(f"\n{text}", file=sys.stderr, flush=True)
+
+
+class Guard(Watcher):
+    """The run is cut into stretches, recorded or not, and each is judged by itself."""
+
+    def __init__(
+        self,
+        steps: int | None = None,
+        on_step: Callable[[int], None] | None = None,
+        on_report: Callable[[Report], None] | None = None,
+        *,
+        fail_fast: bool = False,
+        on_news: OnNews = print_news,
+        eager: bool = False,
+        settings: Settings | None = None,
+        on_wait: Callable[[str], None] | None = None,
+    ) -> None:
+        steps = DEFAULT_STEPS if steps is None else steps
+        super().__init__(steps, on_step, on_report, eager=eager, settings=settings, on_wait=on_wait)
+        self._context = context = self._session.context
+        self._lookout = Lookout(context.recorder, self._before_update if fail_fast else None)
+        context.lookout = self._lookout
+        self._fails_fast, self._on_news = fail_fast, on_news
+        self._chronicle = Chronicle()
+        self._onset = 0  # of the change for which the recorder was woken
+        self._studies_until = 0  # it is awake just to learn the line of a NaN that has been made
+        self._decided_at = 1
+        self._judged: object = None  # what the trace had shown when it was last judged
+        self._said: list[Finding] = []
+
+    def stop(self, error: BaseException | None = None) -> None:
+        if self._report is None and self._context.asleep:
+            self._context.safely(self._lookout.last_look, error)
+        super().stop(None if isinstance(error, FailFast) else error)
+
+    def _deliver(self, report: Report) -> None:
+        self._tell(report)
+        super()._deliver(report)
+
+    def _judge(self) -> Report:
+        trace, chronicle = self._trace, self._chronicle
+        is_enough = trace.step - trace.first_step >= PATIENCE or trace.raised
+        if self._is_recording and (chronicle.first is None or is_enough):
+            return self._with_spell(is_last=True).report(trace)
+        return chronicle.with_unrecorded(trace, self._settings.keeps).report(trace)
+
+    @property
+    def _is_recording(self) -> bool:
+        return not (self._context.asleep or self._studies_until)
+
+    def _with_spell(self, is_last: bool) -> Chronicle:
+        """A spell is judged as a run that was cut short, unless it was the whole program."""
+        trace, was_cut = self._trace, self._trace.cut_short
+        trace.cut_short |= not (is_last and self._chronicle.first is None)
+        chronicle = self._chronicle.with_recorded(trace, self._settings.keeps, self._onset)
+        trace.cut_short = was_cut
+        return chronicle
+
+    def _progressed(self) -> None:
+        steps = self._trace.step - 1
+        if steps > self._steps:
+            self._steps = steps
+            if self._on_step is not None:
+                self._on_step(steps)
+        if not (self._trace.running_step or private.in_backward()):
+            before = self._chronicle
+            self._context.safely(self._decide)
+            if self._chronicle is not before:
+                self._announce()
+
+    def _decide(self) -> None:
+        """Between two steps: judge what has happened, and sleep or wake."""
+        trace = self._trace
+        is_between, self._decided_at = trace.step != self._decided_at, trace.step
+        if self._is_recording and self._spell_is_over(is_between):
+            self._session.catch_up()
+            self._chronicle = self._with_spell(is_last=False)
+            self._start_afresh()
+            self._session.sleep()
+        elif self._studies_until:
+            if not self._lookout.labels.owed or trace.step >= self._studies_until:
+                self._studies_until, self._lookout.labels.owed = 0, []
+                self._session.sleep()
+                self._judge_news()
+        elif self._lookout.labels.owed and self._lookout.nans.spoiled and _may_wake():
+            self._studies_until = trace.step + PATIENCE
+            self._session.wake()
+        else:
+            self._judge_news()
+            if self._context.asleep and is_between and not self._lookout.nans.spoiled:
+                self._answer_alarms()
+
+    def _spell_is_over(self, is_between: bool) -> bool:
+        trace = self._trace
+        if self._chronicle.first is None:
+            return self._has_seen_enough()
+        steps = trace.step - trace.first_step
+        if steps >= _LONGEST_SPELL or trace.backward_calls >= _MOST_PASSES:
+            return True
+        is_early = any(0 < optimizer.calls < PATIENCE for optimizer in trace.optimizers[-8:])
+        return is_between and steps >= SPELL and not (is_early or limits.unsettled(trace))
+
+    def _waits(self) -> bool:
+        """An optimizer that has yet to step is not waited for: its first step wakes us."""
+        self._session.catch_up()
+        return self._patience.waits(self._trace, limits.unsettled(self._trace))
+
+    def _answer_alarms(self) -> None:
+        onset = self._lookout.alarms.answer(self._trace.step)
+        if onset is not None and _may_wake():
+            self._session.catch_up()
+            self._judge_unrecorded()
+            self._start_afresh()
+            self._onset = onset
+            self._session.wake()
+
+    def _start_afresh(self) -> None:
+        self._lookout.start_afresh()
+        self._session.start_afresh()
+        self._trace.has_waited = False
+
+    def _judge_news(self) -> None:
+        """Judging takes milliseconds, so a state that lasts is judged as its length doubles."""
+        trace = self._trace
+        streaks = [
+            (each.skips_in_a_row or trace.step - (each.zero_rate_since or trace.step)).bit_length()
+            for each in trace.optimizers[-8:]
+        ]
+        lasting = [length for length in streaks if length > 2]
+        news = (
+            [each.step for each in trace.non_finite.values()],
+            len(trace.spoiled_weights),
+            lasting,
+        )
+        if news != self._judged and any(news):
+            self._judge_unrecorded()
+        self._judged = news
+
+    def _judge_unrecorded(self) -> None:
+        trace, was_cut = self._trace, self._trace.cut_short
+        trace.cut_short = True
+        self._chronicle = self._chronicle.with_unrecorded(trace, self._settings.keeps)
+        trace.cut_short = was_cut
+
+    def _before_update(self, running: RunningStep) -> None:
+        self._context.safely(self._context.recorder.readings.deliver, True)
+        if running.step.non_finite and not running.step.skipped:
+            running.record.add(replace(running.step))  # as if it had been applied
+            self._context.safely(self._judge_unrecorded)
+            self._announce()
+
+    def _announce(self) -> None:
+        if not self.active or all(old in self._said for old, _ in self._chronicle.findings):
+            return
+        try:
+            report = self._settings.apply(self._chronicle.report(self._trace))
+        except Exception as error:
+            self._context.abort(error)
+            return
+        self._tell(report)
+        self._said = [finding for finding, _ in self._chronicle.findings]
+        if self._fails_fast and any(each.severity == "error" for each in report.findings):
+            self.stop()
+            raise FailFast(self.report)
+
+    def _tell(self, report: Report) -> None:
+        if news := [each for each in report.findings if each.fails and each not in self._said]:
+            self._said += news
+            self._on_news(news, report)
+
+
+def _may_wake() -> bool:
+    """Inside a call of another function mode, ours would end up in the wrong place."""
+    return all(frame.f_code.co_name != "__torch_function__" for frame in frames(sys._getframe()))
+
+
+def guard(
+    *,
+    steps: int | None = None,
+    on_step: Callable[[int], None] | None = None,
+    on_report: Callable[[Report], None] | None = None,
+    fail_fast: bool = False,
+) -> Guard:
+    """Watch the first `steps` steps in full, ten by default, and all the rest at almost no cost.
+
+    >>> import gradproof, torch
+    >>> model = torch.nn.Linear(4, 1)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    >>> with gradproof.guard() as guarded:
+    ...     for _ in range(100):
+    ...         optimizer.zero_grad()
+    ...         model(torch.randn(8, 4)).square().mean().backward()
+    ...         optimizer.step()
+    >>> guarded.report.status, guarded.report.steps
+    ('clean', 100)
+
+    Each error and warning is printed on stderr as soon as it is found. With `fail_fast`, the first
+    error raises `GradientError`, before a gradient that is not finite is applied.
+    """
+    return Guard(steps, on_step, on_report, fail_fast=fail_fast)
