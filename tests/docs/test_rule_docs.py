@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import process_groups
 import pytest
 import rule_pages
 import scripts
@@ -16,9 +17,13 @@ def examples(name):
     return seeded + bad.replace("# <- here", f"# fault: {name}"), seeded + fixed
 
 
+def run(text):
+    return (process_groups if "init_process_group" in text else scripts).run_text(text)
+
+
 @pytest.mark.parametrize("name", RULES)
 def test_the_bad_example_is_found(name):
-    report, marks = scripts.run_text(examples(name)[0])
+    report, marks = run(examples(name)[0])
     assert scripts.outcome(report, marks) == "located", scripts.describe(report)
     (finding,) = scripts.alarms(report)
     assert finding["message"] and finding["fix"] and finding["label"]
@@ -26,7 +31,7 @@ def test_the_bad_example_is_found(name):
 
 @pytest.mark.parametrize("name", RULES)
 def test_the_fix_is_clean(name):
-    report, _ = scripts.run_text(examples(name)[1])
+    report, _ = run(examples(name)[1])
     assert report["status"] == "clean", scripts.describe(report)
 
 

@@ -101,3 +101,9 @@ def leaves_behind(outputs: Iterable[Any]) -> list[torch.Tensor]:
     nodes = {node for tensor in live if (node := grad_fn(tensor)) is not None}
     behind = map(private.leaf_of, frontier(nodes, lambda _: False))
     return [t for t in live if grad_fn(t) is None] + [t for t in behind if t is not None]
+
+
+def accumulator(leaf: torch.Tensor) -> Any:
+    """The node that fills the leaf's `.grad`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        return torch.autograd.graph.get_gradient_edge(leaf).node

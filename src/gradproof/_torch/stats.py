@@ -117,6 +117,15 @@ def sample(tensor: torch.Tensor) -> torch.Tensor | None:
     return values.reshape(-1)[::stride].clone()
 
 
+def projection(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A sum over `sample`, with uneven signs. It moves by about the norm of a change."""
+    some = sample(tensor)
+    if some is None:
+        return None
+    signs = torch.arange(1, len(some) + 1, device=some.device, dtype=torch.float32).square().sin()
+    return (some.float() * signs).sum() * math.sqrt(2 * tensor.numel() / len(some))
+
+
 def relative_difference(expected: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
     expected = expected.float()
     return torch.dist(got.float(), expected) / expected.square().sum().sqrt().clamp_min(1e-30)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from gradproof.analysis.ranks.replica import Replica
 from gradproof.config import Settings
 from gradproof.report import Finding, Report, json_file
 from gradproof.runner.files.store import Store
@@ -101,6 +102,7 @@ class Record:
     has_compiled: bool = False
     is_disturbed: bool = False  # by `--terms`, so what it saves must not be kept
     is_parked: bool = False  # its buffers are flushed, and it waits to be killed
+    replica: Replica | None = None  # to compare with the other ranks'
     doubts: list[Doubt] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from gradproof.config import Settings
 from gradproof.report import Finding, Report, wording
 from gradproof.runner.exchange import Record
+from gradproof.runner.replicas import compared, without_borrowed_nans
 
 
-def merge(records: list[Record]) -> Report:
+def merge(records: list[Record], settings: Settings) -> Report:
     latest = max((record.attempt for record in records), default=0)
     current = [record for record in records if record.attempt == latest]
     speaking = [r for r in current if r.trains or (r.report and _has_news(r.report))]
-    speaking = sorted(speaking, key=lambda record: record.rank or 0)
+    speaking = without_borrowed_nans(sorted(speaking, key=lambda record: record.rank or 0))
     if not any(record.report for record in speaking):
         speaking += [record for record in current if record.report is not None][-1:]
     reports = [record.report for record in speaking if record.report is not None]
@@ -21,10 +23,11 @@ def merge(records: list[Record]) -> Report:
         return Report(unobserved=unseen, incomplete=_incomplete(speaking))
     # The process with the most to say also has the parameter states that go with the findings.
     fullest = max(reports, key=lambda r: (sum(f.fails for f in r.findings), r.steps))
-    unobserved = [note for report in reports for note in report.unobserved]
+    across = compared(speaking, settings)
+    unobserved = [note for report in (*reports, across) for note in report.unobserved]
     return replace(
         fullest,
-        findings=_findings(speaking),
+        findings=sorted(_findings(speaking) + across.findings, key=lambda each: not each.fails),
         unobserved=list(dict.fromkeys(unobserved + _missing_ranks(current))),
         left_out=list(dict.fromkeys(part for report in reports for part in report.left_out)),
         script_error=first_error(speaking),
@@ -55,7 +58,7 @@ def _findings(records: list[Record]) -> list[Finding]:
         merged.append(
             replace(sightings[0][1], parameters=names, ranks=ranks if len(ranks) < world else [])
         )
-    return sorted(merged, key=lambda finding: not finding.fails)
+    return merged
 
 
 def _missing_ranks(records: list[Record]) -> list[str]:

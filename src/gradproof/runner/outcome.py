@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 from dataclasses import dataclass, field, replace
 
+from gradproof.config import Settings
 from gradproof.report import Report, Restored
 from gradproof.runner.exchange import Record
 from gradproof.runner.job import Job
@@ -50,8 +51,8 @@ def records_of(outcomes: list[Outcome]) -> list[Record]:
     return [record for outcome in outcomes for record in outcome.records]
 
 
-def report_of(outcomes: list[Outcome]) -> Report:
-    report = merge(records_of(outcomes))
+def report_of(outcomes: list[Outcome], settings: Settings) -> Report:
+    report = merge(records_of(outcomes), settings)
     failures = [report.script_error, *(outcome.failure for outcome in outcomes)]
     interruption = next(filter(None, (outcome.interruption for outcome in outcomes)), None)
     return replace(

@@ -91,7 +91,7 @@ class _Run:
         present = [json_file.decode(Outcome, message) for message in messages]
         self._outcomes.update({outcome.rank: outcome for outcome in present})
         outcomes, own = list(self._outcomes.values()), present[0]
-        report = report_of(outcomes)
+        report = report_of(outcomes, self._plan.settings)
         is_final = all(outcome.is_over for outcome in present) or _must_leave(own)
         if self._plan.guard:
             self._audience.update(replace(report, incomplete=report.incomplete or _STILL_GOING))

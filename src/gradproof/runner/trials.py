@@ -35,7 +35,8 @@ class Trials:
 
     def report(self, plan: Plan) -> Report:
         outcome = self._run(plan)
-        return plan.settings.apply(self.refine(report_of([outcome]), outcome.records, plan))
+        report = report_of([outcome], plan.settings)
+        return plan.settings.apply(self.refine(report, outcome.records, plan))
 
     def refine(self, report: Report, records: list[Record], plan: Plan) -> Report:
         """The report of a run under `plan`, with what further runs can add to it."""
@@ -44,7 +45,8 @@ class Trials:
         can_look = self._is_whole_job and not plan.keep_going
         if is_blind and can_look and any(map(_is_unlocated, report.findings)):
             self._audience.progress("looking inside compiled code: running again with --eager")
-            report = _located(report, report_of([self._run(replace(plan, eager=True))]))
+            eager = self._run(replace(plan, eager=True))
+            report = _located(report, report_of([eager], plan.settings))
         if not plan.prove:
             return report
         return prove(

@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gradproof.source.sites import Instruction, Site
+from gradproof.trace.replication import Replication
 from gradproof.trace.terms import Parts
 from gradproof.trace.training import Clip, Leaf, Optimizer, Sizes, Step
 
@@ -335,6 +336,7 @@ class Trace:
     crash: str = ""  # the exception that ended the code
     updates_by_hand: bool = False  # of leaves that an optimizer holds
     derivatives: list[Derivative] = field(default_factory=list)
+    replication: Replication = field(default_factory=Replication)
     parts: Parts | None = None  # of the loss; None without `--terms`
     ran_again: bool = False  # to measure those, so the program's state is no longer its own
     course: dict[int, dict[Leaf, Sizes]] = field(default_factory=dict)  # by step, under a guard

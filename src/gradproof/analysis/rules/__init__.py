@@ -27,6 +27,7 @@ from gradproof.analysis.rules import (
     non_finite,
     not_optimized,
     step_order,
+    unsynced_ranks,
     unused_parameter,
     wrong_backward,
     zero_gradient,
@@ -67,6 +68,7 @@ _MODULES = (
     misplaced_clip,
     autograd_error,
     unused_parameter,
+    unsynced_ranks,
 )
 RULES = {rule.name: rule for rule in map(_rule, _MODULES)}
 

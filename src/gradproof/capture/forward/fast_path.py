@@ -49,7 +49,10 @@ def record(
             history = writes.by_storage.get(storage)
             if history and history[-1].serial > entry.seen and history[-1].op != optable.STEP:
                 return False
-            if storage in writes.shared or (source.leaf and source.leaf.first_use is None):
+            leaf = source.leaf
+            if storage in writes.shared or (
+                leaf and (leaf.first_use is None or leaf in recorder.awaited)
+            ):
                 return False
             tensors.append(argument)
             inputs.append(source)

@@ -85,6 +85,7 @@ class Recorder:
         self.has_looked_away = False  # operations ran unseen, for a reason that is listed
         self.escapes = Escapes(trace, self.sites)
         self.cuts = Cuts(trace, self.sites)
+        self.awaited: dict[Leaf, Callable[[FrameType], None]] = {}  # told of a use in a graph
         self.on_live: Callable[[Value, torch.Tensor], None] | None = None
 
     def look_away(self, note: str) -> None:

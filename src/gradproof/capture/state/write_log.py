@@ -59,6 +59,10 @@ class WriteLog:
         if write.op != optable.NUMPY:
             self._snapshots.pop(storage, None)
 
+    def of(self, tensor: torch.Tensor) -> list[Write]:
+        """The latest writes to the tensor's memory, oldest first."""
+        return list(self.by_storage.get(private.storage_id(tensor), ()))
+
     def share(self, tensor: torch.Tensor, site: Site) -> None:
         self.shared[private.storage_id(tensor)] = site
         _trim(self.shared, _MOST_STORAGES)

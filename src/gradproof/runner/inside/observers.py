@@ -7,6 +7,7 @@ from typing import Protocol
 
 from gradproof.analysis.causes import is_ignored
 from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.ranks.export import replica_of
 from gradproof.analysis.rules.graph_cut import doubts
 from gradproof.report import Report
 from gradproof.runner.exchange import Doubt, Place, Plan, Probe, Reading, Record
@@ -68,6 +69,8 @@ class Watching:
         self._record.report = report
         self._record.is_disturbed = self._watcher._trace.ran_again
         self._record.has_compiled = self._watcher._trace.compiled
+        if report.internal_error is None:
+            self._record.replica = replica_of(Analysis(self._watcher._trace))
         if self._plan.prove and report.internal_error is None:
             self._record.doubts = [
                 Doubt(Place.of(site.instruction), finding)

@@ -1,0 +1,113 @@
+"""Says whether a parameter's copies were meant to agree, and which line drove them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradproof.analysis.ranks.drift import Course
+from gradproof.analysis.ranks.replica import Suspect
+from gradproof.report import Severity
+from gradproof.source.location import Location
+from gradproof.trace.replication import SuspectKind
+
+# The lasting ones come first: they would spoil the step even if all else were right.
+_STOP_AVERAGING: tuple[SuspectKind, ...] = (
+    "unwrapped",
+    "bypass",
+    "no-sync",
+    "second-backward",
+    "no-backward",
+    "cast",
+)
+
+
+class Blame(NamedTuple):
+    """A cause, which `unsynced-ranks` puts into words."""
+
+    cause: str
+    severity: Severity
+    location: Location
+    step: int
+
+
+def blames(courses: list[Course]) -> Iterator[tuple[Blame, Course]]:
+    loose = [course for course in courses if not course.groups]
+    # The parts of a sum get equal gradients too, such as the biases of a layer that is split.
+    modules = {c.weight.module for c in loose if c.is_averaged and c.weight.is_matrix}
+    all_averaged = not any(course.gradients_differ for course in loose)
+    some_averaged = any(
+        c.groups or c.is_averaged or c.copies[0].replica.is_sharded for c in courses
+    )
+    for course in courses:
+        if course.parting is None or is_out_of_line(course):
+            continue
+        if course.groups:
+            yield _inside_wrapper(course), course
+        elif course.is_averaged:
+            if all_averaged or course.weight.module in modules:
+                yield _with_equal_gradients(course), course
+        elif course.gradients_differ and (blame := _left_alone(course, some_averaged)):
+            yield blame, course
+
+
+def is_out_of_line(course: Course) -> bool:
+    return any(group.has_uneven_inputs for group in course.groups)
+
+
+def _span(course: Course) -> tuple[int, int]:
+    """The steps into which the copies last went as one, and first did not."""
+    parting = course.parting or 0
+    return course.moments[parting - 1].step if parting else 0, course.moments[parting].step
+
+
+def _during(course: Course, *kinds: SuspectKind) -> list[tuple[int, Suspect]]:
+    together, apart = _span(course)
+    found = [(r, s) for r, s in course.suspects(*kinds) if s.first <= apart and s.last >= together]
+    return sorted(found, key=lambda pair: kinds.index(pair[1].kind))
+
+
+def _inside_wrapper(course: Course) -> Blame:
+    (together, apart), groups = _span(course), course.groups
+    lapses = [suspect for _, suspect in _during(course, *_STOP_AVERAGING)]
+    before = course.moments[max((course.parting or 0) - 1, 0)]
+    is_unseen = apart > together + 1  # steps went by between the two looks
+    if lapses and (before.gradients_differ or is_unseen or lapses[0].kind == "unwrapped"):
+        lapse = lapses[0]
+        if groups[0].may_average_later:
+            return Blame("paused", "note", lapse.location, max(lapse.first, together))
+        return Blame(lapse.kind, "error", lapse.location, max(lapse.first, together))
+    if groups[0].may_drift and course.gradients_differ:
+        return Blame("own-hook", "note", groups[0].location, together)
+    if course.parting and before.gradients_differ:
+        return Blame("gradients", "error", course.copies[0].stepper.location, together)
+    return _with_equal_gradients(course)
+
+
+def _with_equal_gradients(course: Course) -> Blame:
+    (together, apart), first = _span(course), course.copies[0]
+    made = first.replica.places[course.weight.made]
+    writes = [pair for pair in _during(course, "written") if pair[1].last > together]
+    lines = [suspect.location for _, suspect in writes]
+    written = min(lines, key=lines.count, default=None)  # one that some ranks never ran, if any
+    if not course.parting:
+        return Blame("start", "error", written or made, apart)
+    for moment in course.moments[course.parting - 1 : course.parting + 1]:
+        if any(look.rates != moment.looks[0].rates for look in moment.looks):
+            return Blame("rates", "error", first.stepper.location, moment.step)
+    if written is not None:
+        return Blame("written", "error", written, apart)
+    return Blame("state", "error", first.stepper.location, max(together, 1))
+
+
+def _left_alone(course: Course, some_averaged: bool) -> Blame | None:
+    """Nothing averages its gradient. A shard, an expert and a private head look the same."""
+    replica, step = course.copies[0].replica, max(_span(course)[0], 1)
+    made = replica.places[course.weight.made]
+    if some_averaged:
+        return Blame("outside", "note", made, step)
+    if not course.parting:  # nothing says that the ranks have anything in common
+        return None
+    for _, suspect in course.suspects("reduced"):
+        return Blame("reduced", "warning", suspect.location, step)
+    return Blame("separate", "note", course.copies[0].stepper.location, step)

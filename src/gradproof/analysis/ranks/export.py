@@ -1,0 +1,70 @@
+"""From one rank's trace to the `Replica` that it sends."""
+
+from __future__ import annotations
+
+from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.nan_origins import origin_of
+from gradproof.analysis.evidence.places import at
+from gradproof.analysis.ranks.replica import Group, Replica, Stepper, Suspect, Weight
+from gradproof.source.location import Location
+from gradproof.trace.records import NonFinite
+from gradproof.trace.replication import Series, Wrapper
+from gradproof.trace.training import Leaf
+
+
+def replica_of(analysis: Analysis) -> Replica | None:
+    """None for a process that has not stepped as one of several."""
+    trace, replication = analysis.trace, analysis.trace.replication
+    if replication.world == 1:
+        return None
+    groups = _groups(replication.wrappers, analysis.is_settled)
+    owners = {leaf: n for n, wrapper in enumerate(replication.wrappers) for leaf in wrapper.names}
+    stepped = {leaf: series for series in replication.series for leaf in series.leaves}
+    places: dict[Location, int] = {}
+    weights = []
+    for leaf, series in stepped.items():
+        name, owner = analysis.name_of[leaf], owners.get(leaf)
+        key = name if owner is None else groups[owner].key + replication.wrappers[owner].names[leaf]
+        made = places.setdefault(_made(leaf, series), len(places))
+        module, is_matrix = analysis.module_of(leaf), len(leaf.shape) > 1
+        weights.append(Weight(f"{key}{leaf.shape}", name, module, is_matrix, owner, made))
+    index = {leaf: number for number, leaf in enumerate(stepped)}
+    return Replica(
+        replication.rank,
+        replication.world,
+        groups,
+        weights,
+        list(places),
+        [Stepper(at(s.site), [index[f] for f in s.leaves], s.looks) for s in replication.series],
+        [
+            Suspect(kind, at(site), s.first, s.last, [index[f] for f in leaves if f in index])
+            for (kind, site), s in replication.suspects.items()
+            for leaves in [trace.each(s.leaves)]
+        ],
+        replication.is_sharded,
+        bool(groups) or replication.is_sharded or replication.talks,
+        _nan_distance(next(iter(trace.non_finite.values()), None)),
+    )
+
+
+def _groups(wrappers: list[Wrapper], is_settled: bool) -> list[Group]:
+    """Making a wrapper is a collective, so the ranks of a group make theirs in the same order."""
+    groups = []
+    for number, wrapper in enumerate(wrappers):
+        earlier = sum(other.ranks == wrapper.ranks for other in wrappers[:number])
+        key = f"{hash(wrapper.ranks):x}/{earlier}/"
+        later = wrapper.is_paused and (wrapper.may_be_averaged or not is_settled)
+        flags = wrapper.has_own_hook, wrapper.has_uneven_inputs, later
+        groups.append(Group(key, at(wrapper.site), *flags))
+    return groups
+
+
+def _made(leaf: Leaf, series: Series) -> Location:
+    return at(leaf.made or leaf.optimizers and leaf.optimizers[0].made or series.site)
+
+
+def _nan_distance(found: NonFinite | None) -> int:
+    origin = None if found is None else origin_of(found)
+    if origin is not None:
+        return int(origin.was_given)
+    return 2 if found is not None and found.maker is None else 0

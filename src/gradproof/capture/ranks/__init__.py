@@ -1,0 +1,1 @@
+"""What one rank can see of data-parallel training. Nothing here talks to another rank."""
