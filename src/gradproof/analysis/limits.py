@@ -16,6 +16,8 @@ def awaited(trace: Trace, late: set[Optimizer]) -> str:
     for optimizer in late:
         if optimizer in yet_to_step(trace) or 0 < optimizer.count < PATIENCE:
             return f"{_called(optimizer)} to step"
+    if any(each.is_paused and not each.may_be_averaged for each in trace.replication.wrappers):
+        return "the ranks to average their gradients or weights"
     return unsettled(trace)
 
 

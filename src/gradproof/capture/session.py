@@ -18,6 +18,8 @@ from gradproof.capture.hooks.mode import Mode
 from gradproof.capture.hooks.optimizers import StepHooks
 from gradproof.capture.hooks.recomputation import Recomputation
 from gradproof.capture.hooks.terms import TermMeter
+from gradproof.capture.ranks.data_parallel import DataParallel
+from gradproof.capture.ranks.looks import Looks
 from gradproof.capture.state.tensors import TraceTooLarge
 from gradproof.source.tracebacks import format_without_us
 from gradproof.trace.records import Trace
@@ -40,13 +42,16 @@ class Session:
         self._mode = context.mode = Mode(context)
         steps = StepHooks(context, [])
         self.derivatives = Derivatives(context)
-        context.patches = [*wrappers.patches(context, steps, self.derivatives), steps]
+        replicas = DataParallel(context)
+        context.patches = [Looks(context, replicas)]  # before `steps`, which may end the watch
+        context.patches += [*wrappers.patches(context, steps, self.derivatives), steps]
         self._while_asleep = WhileAsleep(context)
         context.patches += [
             self._while_asleep,
             *stand_ins.patches(context),
             *mixed_precision.patches(context, steps),
             Recomputation(context),
+            *replicas.patches(),
         ]
         self._compiled = Compiled(context, eager)
         self._lasting: list[Hook] = [self._compiled, *cuda_graphs.patches(context)]

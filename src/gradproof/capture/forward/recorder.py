@@ -39,6 +39,7 @@ from gradproof.trace.records import (
     behind,
     merge_cuts,
 )
+from gradproof.trace.training import Leaf
 
 DEEPEST_GRAPH = 500_000  # operations in one chain
 _MOST_LAST_VALUES = 20_000
@@ -309,6 +310,8 @@ class Recorder:
         leaf = source.leaf
         assert leaf is not None
         self.repeats.used(leaf, depth)
+        if depth and leaf in self.awaited:
+            self.awaited[leaf](call.frame)
         if leaf.first_use is None:
             leaf.first_use, leaf.first_used_at = call.site, self.trace.clock
             leaf.is_input = call.op.is_layer and source is call.inputs[0]
