@@ -292,6 +292,21 @@ def test_a_real_terminal_gets_colour_unless_it_declines_and_its_own_width(no_col
     assert "encoder.0.weight, encoder.0.bias" not in text
 
 
+def test_a_report_that_was_stripped_of_its_traceback_does_not_pass(command):
+    stripped = {"schema": 1, "status": "script-failed", "steps": 3, "findings": []}
+    Path("stripped.json").write_text(json.dumps(stripped))
+    assert command("show", "stripped.json").code == 3
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_behind_stdout_is_not_called_our_bug():
+    with open("/dev/full", "w") as full:
+        arguments = [sys.executable, "-m", "gradproof", "show", SAVED]
+        done = subprocess.run(arguments, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2
+    assert done.stderr == "gradproof: error: could not write to stdout: No space left on device\n"
+
+
 def test_a_closed_pipe_is_no_error():
     reader, writer = os.pipe()
     os.close(reader)

@@ -398,7 +398,7 @@ class Trace:
     def step_of(self, leaves: int) -> int:
         """The number of the step that will apply a gradient which these leaves get now."""
         waiting = (o for o in self.optimizers[-8:] if o not in self.stepped_this_round)
-        joins = any(o.leaves & leaves and o.born < self.last_step for o in waiting)
+        joins = any(o.is_alive and o.leaves & leaves and o.born < self.last_step for o in waiting)
         return self.rounds if joins and self.rounds else self.step
 
     def start_afresh(self) -> None:

@@ -83,7 +83,7 @@ class Leaf:
     backwards: int = 0
     differentiated: bool = False  # it was asked for in `autograd.grad`
     grad_read: bool = False
-    found_empty: bool = False  # the program looked at its `.grad`, and that was None
+    found_empty: Site | None = None  # where the program looked at its `.grad`, and that was None
     unreadable: bool = False  # its gradient is of a kind that can't be measured
     updated: bool = False
     share_moved: float | None = None  # of a 16-bit leaf's elements that had a gradient
@@ -104,7 +104,8 @@ class Leaf:
 
     def start_afresh(self) -> None:
         self.gradient_at = self.nonzero_at = self.backwards = self.discarded = 0
-        self.differentiated = self.grad_read = self.found_empty = self.updated = False
+        self.differentiated = self.grad_read = self.updated = False
+        self.found_empty = None
         self.share_moved = self.masked_at = self.cleared_at = self.lost_update = None
         self.norms = []
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter
 from functools import cached_property
 
 from gradproof.analysis.evidence.cut_uses import CutUse, entries_of
 from gradproof.analysis.evidence.naming import name_all
+from gradproof.source import syntax
 from gradproof.source.sites import Site
 from gradproof.trace.records import Backward, CutKind, Trace, Value
 from gradproof.trace.training import Leaf, Optimizer, bits, union
@@ -95,9 +97,16 @@ class Analysis:
             if (leaf.updated and not leaf.reached)
             or 0 in leaf.shape
             or (leaf.gradients.last and not leaf.reached)  # before the recorded steps
-            or (trace.is_test and leaf.found_empty)
+            or self._is_tested_for_none(leaf)
         )
         return self.expected_to_train & ~self.has_gradient & ~excused
+
+    def _is_tested_for_none(self, leaf: Leaf) -> bool:
+        """A test that finds no gradient, and passes, wanted none. So does a script's `assert`."""
+        if leaf.found_empty is None or self.trace.crash:
+            return False
+        statement = syntax.statement_of(syntax.node_at(leaf.found_empty.instruction))
+        return self.trace.is_test or (isinstance(statement, ast.Assert) and not leaf.optimizers)
 
     @cached_property
     def stopped(self) -> int:

@@ -219,7 +219,8 @@ def got_grad(recorder: Recorder, tensor: torch.Tensor, grad: Any, frame: FrameTy
     owner, gradients = entry.value, recorder.gradients
     if not frame.f_globals.get("__name__", "").startswith("torch."):
         if owner.leaf is not None:
-            owner.leaf.found_empty |= grad is None
+            if grad is None:
+                owner.leaf.found_empty = recorder.sites.at(frame)
             gradients.tell(gradients.ledger.read, owner.leaf)
         elif grad is None and owner.in_graph:
             recorder.trace.non_leaves.setdefault(owner.site, owner)
