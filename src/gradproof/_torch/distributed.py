@@ -48,3 +48,16 @@ def has_own_hook(wrapper: Any) -> bool:
 
 def is_joined(wrapper: Any) -> bool:
     return bool(lookup("_join_config.enable", wrapper))
+
+
+def is_sum(op: Any) -> bool:
+    return op is None or bool(op == dist.ReduceOp.SUM)
+
+
+def calls_so_far(group: Any) -> int | None:
+    """The collectives of this group and of the default one. None if a backend does not count."""
+    try:
+        groups = (group or dist.group.WORLD, dist.group.WORLD)
+        return sum(each._get_sequence_number_for_group() for each in groups)  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):
+        return None

@@ -17,6 +17,7 @@ _OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift 
 _IN_PLACE = {f"__i{name}__" for name in _OPERATORS}
 SCALARS = frozenset({int, float, bool, str, type(None), torch.Size})
 _REFINED = ("div", "pow", "to", "type", "type_as", "half")
+_C10D = "torch.distributed.distributed_c10d"
 _ATTRIBUTES = {
     ("__get__", "grad"): "get_grad",
     ("__set__", "grad"): "set_grad",
@@ -35,6 +36,7 @@ class Op:
         self.reflected = reflected  # `2 / x`
         self.is_refined = name in _REFINED
         self.mutates = in_place or name in ("set_data", "set_requires_grad", "set_grad")
+        self.mutates |= name in optable.COLLECTIVES
         self.metadata_only = name in optable.METADATA_ONLY
         self.keeps_finite = name in optable.KEEPS_FINITE
         self.is_layer = name in optable.LAYERS
@@ -72,6 +74,8 @@ def describe(function: Any) -> Op:
         if (raw, attribute) in _ATTRIBUTES:
             return Op(_ATTRIBUTES[raw, attribute])
         raw = attribute
+    if getattr(function, "__module__", None) == _C10D:
+        return Op(f"dist.{raw}")
     if raw == "requires_grad_":
         return Op("set_requires_grad")
     name = _CONVERSIONS.get(raw) or raw.strip("_").removeprefix("special_")

@@ -313,6 +313,15 @@ def is_compiled(node: Any) -> bool:
     return type(node).__name__ == "CompiledFunctionBackward"
 
 
+def is_division(node: Any) -> bool:
+    return type(node).__name__.startswith("DivBackward")
+
+
+def is_replicator(function: type) -> bool:
+    """Is this the Function by which nn.DataParallel copies all weights at once?"""
+    return (function.__module__, function.__name__) == ("torch.nn.parallel._functions", "Broadcast")
+
+
 def custom_function(node: Any) -> type | None:
     """The `autograd.Function` that made this node, if one did."""
     return getattr(node, "_forward_cls", None)

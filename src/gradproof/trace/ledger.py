@@ -195,7 +195,7 @@ class Ledger:
             if norm is None or (norm == 0 and (held is None or held.norm != 0)):
                 self.clear([leaf])
                 if norm is not None and self._trace.backward_calls and not leaf.gradients.last:
-                    leaf.gradient_at = at
+                    leaf.gradient_at = leaf.gradient_at if leaf.is_padded else at
                 continue
             step.present |= leaf.bit
             step.non_finite |= leaf.bit if _is_spoiled(norm) else 0

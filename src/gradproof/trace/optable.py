@@ -75,6 +75,15 @@ CUT_KINDS = {
     **dict.fromkeys(CONSTRUCTORS, CutKind.CONSTRUCTOR),
 }
 
+# The collectives of torch.distributed. Gathers and exchanges take (output, input).
+REDUCERS = _names("dist.all_reduce dist.reduce")
+GATHERS = _names("dist.all_gather dist.all_gather_single dist.all_gather_into_tensor")
+EXCHANGES = _names("""
+    dist.all_to_all dist.all_to_all_single
+    dist.reduce_scatter dist.reduce_scatter_single dist.reduce_scatter_tensor
+""")
+COLLECTIVES = REDUCERS | GATHERS | EXCHANGES | {"dist.broadcast"}
+
 # Moves values about and changes none.
 RESHAPES = _names("""
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as

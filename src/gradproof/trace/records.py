@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gradproof.source.sites import Instruction, Site
-from gradproof.trace.replication import Replication
+from gradproof.trace.replication import Crossing, Replication
 from gradproof.trace.terms import Parts
 from gradproof.trace.training import Clip, Leaf, Optimizer, Sizes, Step
 
@@ -35,6 +35,7 @@ class CutKind(Enum):
     FUNCTION = auto()  # an autograd.Function, or a checkpoint, with no input that needs a gradient
     LEAKED = auto()  # made inside a reentrant checkpoint, and not among its outputs
     POINTER = auto()  # written by native code, through `data_ptr()`
+    COLLECTIVE = auto()  # sent to other ranks, as by `all_gather`
     OPERATION = auto()  # an operation without a derivative
     DISCRETE = auto()
 
@@ -107,6 +108,8 @@ class Value:
     extremes: tuple[float, float] | None = None  # (lowest, highest), where they were needed
     risky_sources: tuple[Value, ...] = ()  # for a constant: the last logs, divisions... behind it
     overwritten: Write | None = None
+    crossing: Crossing | None = None
+    factor = 1.0  # the number by which it multiplies, where that was needed
     looked_at = False  # the program took its number, or computed with it outside autograd
     first_backward = 0  # when a backward pass first went through it
     freed_by: tuple[int, Backward] | None = None  # when, and by which kind of pass

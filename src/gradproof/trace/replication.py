@@ -106,6 +106,25 @@ class Suspicion:
 
 
 @dataclass
+class Returned:
+    """What the backward of a custom gather did, in its first few calls from one line."""
+
+    tries: int = 0
+    has_talked: bool = False
+    # Its result over this rank's slice of the gradient; None if it is no multiple of that.
+    factors: list[float | None] = field(default_factory=list)
+
+
+class Crossing(NamedTuple):
+    """A value in a graph was summed over ranks in place, or gathered by a custom Function."""
+
+    site: Site
+    at: int
+    ranks: tuple[int, ...]
+    returned: Returned | None = None  # for a gather
+
+
+@dataclass
 class Replication:
     """It stays empty unless the process is one of several in a process group."""
 
@@ -114,6 +133,9 @@ class Replication:
     wrappers: list[Wrapper] = field(default_factory=list)
     series: list[Series] = field(default_factory=list)
     suspects: dict[tuple[SuspectKind, Site], Suspicion] = field(default_factory=dict)
+    returned: dict[Site, Returned] = field(default_factory=dict)
+    has_crossings: bool = False
+    weights_sent_in: int = 0  # the latest step in which a collective may have been given weights
     is_sharded: bool = False  # some parameters are distributed tensors
     talks: bool = False  # gradients, or values that have one, were given to a collective
 

@@ -76,6 +76,7 @@ class Leaf:
     gradients: Streak = field(default_factory=Streak)
     nonzero_gradients: Streak = field(default_factory=Streak)
     has_moved: bool = False
+    is_padded: bool = False  # nn.DataParallel gives it zeros where it has no gradient
 
     # The rest is about the recorded steps, and starts afresh when a guard records some more.
     gradient_at: int = 0  # when it was last given a `.grad`

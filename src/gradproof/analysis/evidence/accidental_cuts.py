@@ -43,6 +43,8 @@ def is_accident(
     entries = [entry for entry in entries if not entry.operand.from_gradient]
     if not entries or cut.kind is CutKind.DISCRETE:
         return False
+    if cut.kind is CutKind.COLLECTIVE:
+        return any(not e.operand.scalar and e.role is not Role.LOSS_WEIGHT for e in entries)
     if cut.kind is CutKind.SAMPLE:
         goes_on = any(e.role in (Role.INPUT, Role.TERM) or e.feeds_layers for e in entries)
         return goes_on and not _is_scored(all_entries)
@@ -53,6 +55,11 @@ def is_accident(
     if any(_is_dead_end(entry) or _is_skip_connection(entry) for entry in entries):
         return True
     return _left_by_accident(analysis, cut, entries, roles)
+
+
+def is_put_back(entries: list[CutUse]) -> bool:
+    """Is what was gathered joined to a live value, as when a rank's own part takes its slot?"""
+    return all(entry.role in (Role.MIXED, Role.SHIFT) for entry in entries)
 
 
 def _left_by_accident(

@@ -94,7 +94,7 @@ class Analysis:
         excused = bits(
             leaf
             for leaf in trace.each(self.expected_to_train & ~self.has_gradient)
-            if (leaf.updated and not leaf.reached)
+            if (leaf.updated and not (leaf.reached or leaf.is_padded))
             or 0 in leaf.shape
             or (leaf.gradients.last and not leaf.reached)  # before the recorded steps
             or self._is_tested_for_none(leaf)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from gradproof.analysis.claims import Claim
-from gradproof.analysis.evidence.accidental_cuts import dead_terms, is_accident
+from gradproof.analysis.evidence.accidental_cuts import dead_terms, is_accident, is_put_back
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.blocking_cuts import starving_cuts
 from gradproof.analysis.evidence.cut_uses import CutUse, Role
@@ -149,8 +149,10 @@ def _judge(analysis: Analysis, all_entries: list[CutUse]) -> Verdict | None:
     sure = [entry for entry in trained if not _is_doubtful(analysis, entry)]
     if terms := dead_terms(sure, all_entries):
         return Verdict(cut, "warning", "a loss term sends no gradient", leaves, terms)
-    if cut.site.third_party:  # short of measured damage, a library knows what it does
+    if cut.kind is CutKind.COLLECTIVE and is_put_back(all_entries):
         return None
+    if cut.site.third_party and cut.kind is not CutKind.COLLECTIVE:
+        return None  # short of measured damage, a library knows what it does
     if sure and is_accident(analysis, cut, sure, all_entries):
         return Verdict(cut, "warning", "only part of the gradient", leaves, sure, "get")
     return _note(cut, leaves, trained or ([] if leaves & analysis.has_gradient else entries))

@@ -39,6 +39,7 @@ def blames(courses: list[Course]) -> Iterator[tuple[Blame, Course]]:
     some_averaged = any(
         c.groups or c.is_averaged or c.copies[0].replica.is_sharded for c in courses
     )
+    began_alike = all(course.parting != 0 for course in loose)
     for course in courses:
         if course.parting is None or is_out_of_line(course):
             continue
@@ -47,8 +48,8 @@ def blames(courses: list[Course]) -> Iterator[tuple[Blame, Course]]:
         elif course.is_averaged:
             if all_averaged or course.weight.module in modules:
                 yield _with_equal_gradients(course), course
-        elif course.gradients_differ and (blame := _left_alone(course, some_averaged)):
-            yield blame, course
+        elif course.gradients_differ and (some_averaged or began_alike):
+            yield _left_alone(course, some_averaged), course
 
 
 def is_out_of_line(course: Course) -> bool:
@@ -100,14 +101,12 @@ def _with_equal_gradients(course: Course) -> Blame:
     return Blame("state", "error", first.stepper.location, max(together, 1))
 
 
-def _left_alone(course: Course, some_averaged: bool) -> Blame | None:
+def _left_alone(course: Course, some_averaged: bool) -> Blame:
     """Nothing averages its gradient. A shard, an expert and a private head look the same."""
     replica, step = course.copies[0].replica, max(_span(course)[0], 1)
     made = replica.places[course.weight.made]
     if some_averaged:
         return Blame("outside", "note", made, step)
-    if not course.parting:  # nothing says that the ranks have anything in common
-        return None
     for _, suspect in course.suspects("reduced"):
         return Blame("reduced", "warning", suspect.location, step)
     return Blame("separate", "note", course.copies[0].stepper.location, step)

@@ -1,9 +1,9 @@
 """A value leaves autograd and comes back into the loss.
 
 `.item()`, `float()`, `math.*`, `.tolist()`, `.data`, `.detach()`, NumPy and SciPy, tensor
-constructors, a new leaf, `no_grad`, copied weights, `sample()` and `autograd.grad` without
-`create_graph` all keep a value and drop its history. The loss still depends on the parameters
-behind that value, but they never hear of it.
+constructors, a new leaf, `no_grad`, copied weights, `sample()`, `all_gather` and `autograd.grad`
+without `create_graph` all keep a value and drop its history. The loss still depends on the
+parameters behind that value, but they never hear of it.
 
 It is an error when a parameter that is meant to train gets no gradient in the whole run. It is a
 warning when every parameter gets some gradient, but a loss term sends none, or the value left by a
@@ -122,6 +122,10 @@ _ROADS = {
         "native code fills a new tensor, and autograd does not see it",
         "wrap the kernel in a torch.autograd.Function or a torch.library operator, with a backward",
     ),
+    CutKind.COLLECTIVE: (
+        "what a collective delivers has no history, not even this rank's own part",
+        "use its differentiable twin in torch.distributed.nn.functional",
+    ),
     CutKind.OPERATION: ("has no derivative", "compute the value with differentiable operations"),
 }
 
@@ -209,7 +213,7 @@ def _describe(cut: Cut) -> tuple[str, str]:
             "compute a new tensor, with no .data on either side: gradproof.ops.apply_at replaces "
             "rows, and torch.func.functional_call runs a layer on computed weights"
         )
-    if cut.site.third_party and cut.kind is not CutKind.FUNCTION:
+    if cut.site.third_party and cut.kind not in (CutKind.FUNCTION, CutKind.COLLECTIVE):
         fix = f"call something that keeps the gradient, such as the model's forward; {_TO_FREEZE}"
     return label, fix
 

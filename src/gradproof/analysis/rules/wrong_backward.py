@@ -8,6 +8,8 @@ is listed as not seen: a Function that is random, writes files, talks to other p
 modules. A difference under 2%, or a factor within 1%, passes; `gradproof.verify` is stricter.
 
 The rule also reports a checkpoint whose recomputation differs from its forward by more than 2%.
+Under DistributedDataParallel, it warns of an in-place `all_reduce` inside the loss, and of a gather
+whose backward sums nothing, unless the loss is multiplied by the number of ranks.
 
 Bad:
 
@@ -63,6 +65,7 @@ from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.crossings import one_way_crossings
 from gradproof.analysis.evidence.places import also, at, inside_library
 from gradproof.source import files, syntax
 from gradproof.source.location import Location
@@ -85,6 +88,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
         # If the gradient of one argument is a surrogate, the others follow from that surrogate.
         found = min(arguments, key=lambda d: (not d.mismatch.is_flat, d.mismatch.is_absent))
         yield _claim(found, _excuse(found))
+    yield from one_way_crossings(analysis)
     for recomputed in analysis.trace.recomputations.values():
         if recomputed.difference > _TOLERANCE:
             yield Claim(

@@ -13,7 +13,7 @@ import torch
 from gradproof._torch import private, stats
 from gradproof._torch.graph import anchor_all, grad_fn, leaves_behind
 from gradproof._torch.readings import waits_allowed
-from gradproof.capture.backward import casts, failures, shared_saves
+from gradproof.capture.backward import casts, failures, loss_factors, shared_saves
 from gradproof.capture.backward.edge_hooks import EdgeHooks, Exits, NodeHooks
 from gradproof.capture.backward.history import MOST_SHAPES, BackwardHistory
 from gradproof.capture.forward import measurements
@@ -133,6 +133,8 @@ class BackwardPass:
         while pending:
             self._visit(pending.pop(), pending, measure)
         anchor_all(owners)
+        if self._trace.replication.has_crossings:
+            loss_factors.note(owners)
         if measure:
             shared_saves.watch_shared(self._recorder, self._hooks, owners)
 
@@ -151,7 +153,9 @@ class BackwardPass:
                 pending.append(earlier)
             elif source is None:
                 source = registry.leaf_value(earlier.variable, self.backward.site)
-                self._leaves[source.leaf] = None  # type: ignore[index]
+                assert source.leaf is not None
+                if not source.leaf.is_padded or source.leaves & self._shape[-1]:
+                    self._leaves[source.leaf] = None
             if gauged and source is not owner and self._edges.wants(owner, source):
                 exits.append((position, source))
             if measure and type(node).__name__ == private.CAST_NODE:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
 
+from gradproof._torch import private
 from gradproof._torch.operations import Op, tensors_in
 from gradproof.capture.forward.cuts import carried_by
 from gradproof.capture.forward.recorder import Call, Recorder
@@ -18,6 +20,9 @@ _IDENTITY = Op("clone")
 
 def applied(recorder: Recorder, call: Call, function: type, result: Any) -> None:
     outputs = tensors_in([result])
+    if private.is_replicator(function):
+        _replicated(recorder, call, outputs)
+        return
     entries = recorder.registry.entries
     inside = [entries[id(output)].value for output in outputs if id(output) in entries]
     inner_cuts = carried_by(value for value in inside if not value.in_graph)
@@ -60,6 +65,14 @@ def applied(recorder: Recorder, call: Call, function: type, result: Any) -> None
         )
         for value in inside:
             value.cuts = merge_cuts(moved[:1], moved)
+
+
+def _replicated(recorder: Recorder, call: Call, copies: list[torch.Tensor]) -> None:
+    """nn.DataParallel has copied the weights to each device. A copy stands for its original."""
+    for copy, source in zip(copies, itertools.cycle(call.inputs)):
+        recorder.registry.bind(copy, source)
+        if source.leaf is not None:
+            source.leaf.is_padded = True
 
 
 def _follow_leaks(recorder: Recorder, call: Call, value: Value, inner: tuple[Cut, ...]) -> None:

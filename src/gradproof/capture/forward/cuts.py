@@ -15,7 +15,7 @@ from gradproof.trace.records import Cut, CutKind, Trace, Value, leaves_of, merge
 
 _NEAR = 3  # how many operations back a value still counts as "the same thing"
 _DISCRETE_DISTRIBUTIONS = ("bernoulli", "binomial", "categorical", "geometric", "nomial", "poisson")
-_UNSTATED = (CutKind.GRAD, CutKind.CONSTRUCTOR, CutKind.MATH)
+_UNSTATED = (CutKind.GRAD, CutKind.CONSTRUCTOR, CutKind.MATH, CutKind.COLLECTIVE)
 _PRECURSORS = (CutKind.DETACH, CutKind.DATA)  # steps that PyTorch demands before NumPy
 
 

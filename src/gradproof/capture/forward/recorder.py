@@ -86,6 +86,7 @@ class Recorder:
         self.has_looked_away = False  # operations ran unseen, for a reason that is listed
         self.escapes = Escapes(trace, self.sites)
         self.cuts = Cuts(trace, self.sites)
+        self.gathered_from: tuple[int, Any] = 0, None  # when, in a custom Function, and the group
         self.awaited: dict[Leaf, Callable[[FrameType], None]] = {}  # told of a use in a graph
         self.on_live: Callable[[Value, torch.Tensor], None] | None = None
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from gradproof._torch import private
 from gradproof._torch.operations import Op, describe
 from gradproof.capture.backward import failures
-from gradproof.capture.forward import fast_path, inplace
+from gradproof.capture.forward import collectives, fast_path, inplace
 from gradproof.capture.forward.recorder import Call, Recorder
 from gradproof.capture.hooks.context import Context
 from gradproof.trace import optable
@@ -26,6 +26,7 @@ _MUTATIONS = {
     "set_data": inplace.set_data,
     "set_requires_grad": inplace.set_requires_grad,
     "set_grad": inplace.set_grad,
+    **dict.fromkeys(optable.COLLECTIVES, collectives.ran),
 }
 
 

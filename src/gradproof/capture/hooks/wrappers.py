@@ -15,7 +15,7 @@ from gradproof._torch import private
 from gradproof._torch.operations import Op
 from gradproof._torch.patches import Patch
 from gradproof.capture.forward import custom_functions
-from gradproof.capture.hooks import asleep
+from gradproof.capture.hooks import asleep, gathers
 from gradproof.capture.hooks.context import Context
 from gradproof.capture.hooks.derivatives import Derivatives
 from gradproof.capture.hooks.mode import Mode
@@ -115,6 +115,7 @@ def _function_apply(derivatives: Derivatives, context: Context, outer: Any) -> A
             recorder.cuts.region = None
         if call is not None:
             context.safely(custom_functions.applied, recorder, call, cls, result)
+            context.safely(gathers.applied, context, call, result)
             again = functools.partial(original, **kwargs)
             context.safely(derivatives.applied, cls, again, args, result, frame)
         return result

@@ -207,6 +207,6 @@ class _Followed:
     def _may_be_averaged(self, step: int) -> bool:
         """Has anything but an optimizer written to the weights in this step?"""
         writes = (w for _, t in self._members() for w in self._context.recorder.writes.of(t))
-        return self._context.asleep or any(
-            w.op != optable.STEP and w.step == step > 1 for w in writes
-        )
+        steps = {write.step for write in writes if write.op != optable.STEP}
+        steps.add(self._trace.replication.weights_sent_in)
+        return self._context.asleep or (step > 1 and step in steps)

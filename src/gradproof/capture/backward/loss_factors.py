@@ -1,0 +1,18 @@
+"""Reads from the graph the numbers by which a loss was multiplied."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradproof._torch import private
+from gradproof.trace.records import Value
+
+
+def note(owners: dict[Any, Value]) -> None:
+    """Only where a value has crossed ranks: a loss may be scaled to make up for that."""
+    for node, value in owners.items():
+        if value.scalar and value.op == "mul" and len(value.inputs) == 1:
+            for _, number in private.saved_tensors(node):
+                if number.is_cpu and not number.dim() and not number.is_complex():
+                    factor = float(number) or 1.0
+                    value.factor = 1 / factor if private.is_division(node) else factor
