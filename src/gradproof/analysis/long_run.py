@@ -14,8 +14,8 @@ from gradproof.report import Course, Finding, ModuleCourse, Parameter, Report
 from gradproof.trace.records import Trace
 from gradproof.trace.training import Leaf, Sizes, bits, union
 
-# The rules that need no recorded operations.
-_QUIET = ("freed-graph", "inplace-overwrite", "non-finite", "no-update", "autograd-error")
+_DATED = ("freed-graph", "inplace-overwrite", "non-finite", "autograd-error")  # by one event
+_QUIET = (*_DATED, "no-update")  # the rules that need no recorded operations
 # They give several accounts of one loss: a parameter that does not learn.
 _STARVING = ("graph-cut", "discrete-op", "unused-parameter", "zero-gradient", "not-optimized")
 _MOST_FINDINGS = 100
@@ -30,6 +30,7 @@ class Chronicle:
     first: Report | None = None  # of the first steps, with the flow and the terms
     findings: list[tuple[Finding, int]] = field(default_factory=list)  # with their leaves
     parameters: dict[Leaf, Parameter] = field(default_factory=dict)
+    slept_at: int = 0  # the first step after the last that was recorded
 
     def with_recorded(self, trace: Trace, keeps: Keeps, onset: int) -> Chronicle:
         """`onset` is the step of the change for which the recorder was woken."""
@@ -40,10 +41,18 @@ class Chronicle:
             if new.state in ("starved", "updated") and new.state != old.state:
                 parameters[leaf] = new
         findings = [
-            replace(each, step=onset) if onset and _is_from_waking(each, trace, onset) else each
+            replace(each, step=onset) if self._is_undated(each, trace, onset) else each
             for each in report.findings
         ]
-        return Chronicle(self.first or report, self._merged(analysis, findings), parameters)
+        merged = self._merged(analysis, findings)
+        return Chronicle(self.first or report, merged, parameters, trace.step)
+
+    def _is_undated(self, finding: Finding, trace: Trace, onset: int) -> bool:
+        """Does its step say no more than where the recording began, or had ended?"""
+        if not onset or finding.rule in _DATED:
+            return False
+        is_unmeasured = not trace.rounds and finding.step == self.slept_at  # updates by hand
+        return is_unmeasured or onset < (finding.step or 0) <= trace.first_step + 1
 
     def with_unrecorded(self, trace: Trace, keeps: Keeps) -> Chronicle:
         analysis = Analysis(trace)
@@ -67,9 +76,9 @@ class Chronicle:
         earlier = union(
             mask
             for old, mask in self.findings
-            if old.rule in _STARVING and (old.fails or (old.rule == new.rule and not new.fails))
+            if old.rule in (*_STARVING, "non-finite") and (old.fails or (old.rule == new.rule and not new.fails))
         )
-        return new.rule in _STARVING and bool(leaves) and not leaves & ~earlier
+        return new.rule in (*_STARVING, "no-update") and bool(leaves) and not leaves & ~earlier
 
     def report(self, trace: Trace) -> Report:
         analysis = Analysis(trace)
@@ -96,12 +105,6 @@ class Chronicle:
             left_out=limits.left_out(analysis, errors),
             course=_course(trace, modules),
         )
-
-
-def _is_from_waking(finding: Finding, trace: Trace, onset: int) -> bool:
-    """Was the damage there as soon as the recorder could see it?"""
-    is_early = onset < (finding.step or 0) <= trace.first_step + 1
-    return is_early and finding.rule not in _QUIET[:3]
 
 
 def _place(finding: Finding) -> tuple[str, str, int]:

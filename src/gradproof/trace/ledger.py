@@ -73,6 +73,11 @@ class Ledger:
         self._last_clear: Site | None = None
         self._norm_noted: dict[Leaf, int] = {}
 
+    def take_over(self, leaves: Iterable[Leaf]) -> None:
+        """Recording begins just after a step, which has applied the gradients that these hold."""
+        for leaf in leaves:
+            self._held[leaf] = _Held(applied_by={*leaf.optimizers}, used=True)
+
     def found(self, leaves: list[Leaf], norms: Norms) -> None:
         """What is in their `.grad` just before a backward pass."""
         empty = (None, 0, UNREADABLE)

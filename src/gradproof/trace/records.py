@@ -225,6 +225,7 @@ class NonFinite:
     masked: bool = False  # and it was zero at every bad element
     step: int = 0
     last_at: int = 0  # when the latest such pass ran
+    skipped_since: int = 0  # the passes since, if the program has not stepped again
     is_retold: bool = False  # a guard has pieced it together, from a step that was not recorded
 
 
@@ -323,7 +324,6 @@ class Trace:
     running_step: int = 0  # its number, while an optimizer's `step` runs, perhaps with a closure
     last_step: int = 0  # when any optimizer last stepped
     last_backward: int = 0
-    last_forward: int = 0
     earlier_passes: int = 0  # backward passes before the recorded steps
     switched_off: Site | None = None  # the last `set_grad_enabled(False)` in the user's code
     inference_entered: Site | None = None  # the last `inference_mode()`
@@ -346,6 +346,7 @@ class Trace:
 
     # The rest is about the recorded steps, and starts afresh when a guard records some more.
     first_step: int = 1
+    last_forward: int = 0
     backwards: list[Backward] = field(default_factory=list)
     backward_calls: int = 0
     helper_calls: int = 0  # those of them that `jacobian` and its like made
@@ -411,9 +412,9 @@ class Trace:
         names = list(fresh)
         vars(self).update({name: fresh[name] for name in names[names.index("first_step") :]})
         self.first_step = self.step
-        self.optimizers = [optimizer for optimizer in self.optimizers if optimizer.is_alive]
         for record in (*self.leaves, *self.optimizers):
             record.start_afresh()  # type: ignore[attr-defined]
+        self.optimizers = [optimizer for optimizer in self.optimizers if optimizer.is_alive]
 
     def __getstate__(self) -> tuple[list[Value], dict[str, Any]]:
         """Old values come first, so that pickle does not recurse along a deep graph."""

@@ -63,6 +63,7 @@ class Leaf:
     in_eval: bool = False
     from_library: bool = False  # an installed library built it
     loaded: bool = False  # its values came from elsewhere, not from an initialiser
+    attached: Site | None = None  # where it was put into a module, if that was in mid-training
     stands_for: int = 0  # the leaves behind the value that it was made from
     first_use: Site | None = None
     first_used_at: int = 0
@@ -163,6 +164,7 @@ class Step:
     zero_rate: int = 0
     early: bool = False  # it came between a forward pass and its backward
     skipped: bool = False  # by a GradScaler
+    switched_off: Site | None = None  # where gradients were turned off, if they still are
 
     @property
     def kind(self) -> tuple[object, ...]:

@@ -168,12 +168,12 @@ class Analysis:
     def successors(self) -> dict[Leaf, Leaf]:
         """Parameters that took an optimized one's place in mid-training, and whose it was."""
         leaves = [leaf for leaf in self.trace.leaves if leaf.gradients.last and leaf.name]
-        optimized = {(leaf.name, leaf.shape): leaf for leaf in leaves if leaf.optimizers}
+        optimized = {_role(leaf): leaf for leaf in leaves if leaf.optimizers}
         return {
             new: old
             for new in leaves
             if not (new.optimizers or new.updated or new.grad_read)
-            and (old := optimized.get((new.name, new.shape))) is not None
+            and (old := optimized.get(_role(new))) is not None
             and old.gradient_at < min(new.born + 1, new.gradient_at)
         }
 
@@ -212,3 +212,8 @@ class Analysis:
         trained = self.trace.each(self.expected_to_train or self.has_gradient)
         leaves = dict.fromkeys([*self.shown, *self.trace.leaves])
         return name_all(leaves, {leaf.model for leaf in trained})
+
+
+def _role(leaf: Leaf) -> tuple[object, ...]:
+    """What a parameter has in common with one that takes its place. In a model it may grow."""
+    return leaf.name, leaf.model.name if leaf.model else leaf.shape

@@ -127,7 +127,10 @@ def _starving(analysis: Analysis, cut: Cut, leaves: int, twins: list[Cut]) -> Ve
     if not leaves & ~analysis.stopped and not analysis.failed_backward:
         verdict.message = "no gradient any more"
         if cut.kind in (CutKind.DETACH, CutKind.NO_GRAD):  # as when a stage is frozen on schedule
-            verdict.severity = "warning" if _was_left_in_eval(analysis) else "note"
+            in_vain = any(
+                entry.backward.wasted > 1 and not entry.backward.used for entry in entries
+            )
+            verdict.severity = "warning" if in_vain or _was_left_in_eval(analysis) else "note"
     return verdict
 
 

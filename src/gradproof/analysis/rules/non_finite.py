@@ -109,6 +109,8 @@ def _severity(analysis: Analysis, found: NonFinite, leaves: int) -> Severity | N
     optimizers = [each for each in analysis.stepped if each.leaves & leaves]
     if any(s.non_finite & leaves and not s.skipped for each in optimizers for s in each.steps):
         return "error"
+    if found.skipped_since:
+        return "error"
     if found.backward.scaled:
         return _under_scaler(found, max((each.skips_in_a_row for each in optimizers), default=0))
     if optimizers:
@@ -131,7 +133,9 @@ def _under_scaler(found: NonFinite, skips_in_a_row: int) -> Severity | None:
     """Overflow is how a scaler finds its scale. A NaN that no scale cures is something else."""
     is_singular = found.nan or 0 in found.operands
     is_fresh = found.from_finite and found.maker and found.maker.op in optable.SINGULAR
-    if any(map(is_nan, found.backward.values)) or (is_fresh and is_singular):
+    origin = origin_of(found)
+    is_forward = origin is not None and not origin.value.site.within("/grad_scaler.py")
+    if is_forward or (is_fresh and is_singular):
         return "error" if skips_in_a_row >= PATIENCE else "note"
     return "error" if skips_in_a_row >= _HALVINGS and found.maker and found.nan else None
 
@@ -160,6 +164,10 @@ def _claim(found: NonFinite, leaves: int, severity: Severity) -> Claim:
     site = culprit.site if culprit else found.backward.site
     label, fix = _describe(found, culprit, origin)
     related = inside_library(site)
+    details = _details(found, culprit, origin)
+    if found.skipped_since:
+        details.append(f"no step has followed in {found.skipped_since} passes: the NaN has stayed")
+        fix += "; where a step is skipped, clear the gradients too"
     if culprit is not None and (mask := mask_after(found, culprit)) is not None:
         if mask.op == "where":
             related += also("its gradient is 0 * inf where it is the branch not taken", mask.site)
@@ -178,7 +186,7 @@ def _claim(found: NonFinite, leaves: int, severity: Severity) -> Claim:
         leaves=leaves,
         verb="get" if leaves else "",
         related=related,
-        details=_details(found, culprit, origin),
+        details=details,
         step=found.step,
         explains=EVERYTHING if severity == "error" else 0,  # all that follows is NaN
     )

@@ -97,12 +97,21 @@ def find(analysis: Analysis) -> Iterator[Claim]:
             yield _claim(list(trace.each(leaves)), "error", at(cut.site), label, fix)
     groups: dict[tuple[str, object], list[Leaf]] = {}
     for leaf in trace.each(analysis.has_gradient):
-        if not (leaf.optimizers or leaf.updated or leaf.has_moved) and (
-            reason := _reason(analysis, leaf)
-        ):
+        is_alone = not (leaf.optimizers or leaf.has_moved) or _was_dropped(analysis, leaf)
+        if is_alone and not leaf.updated and (reason := _reason(analysis, leaf)):
             groups.setdefault(reason, []).append(leaf)
     for (kind, _), group in groups.items():
         yield _CLAIMS[kind](analysis, group)
+
+
+def _was_dropped(analysis: Analysis, leaf: Leaf) -> bool:
+    """Has a new optimizer taken over from its own, with only some of the parameters?"""
+    return bool(leaf.optimizers) and all(
+        old.earlier_calls
+        and not old.calls
+        and any(new.born > old.born and new.leaves & old.leaves for new in analysis.stepped)
+        for old in leaf.optimizers
+    )
 
 
 def _reason(analysis: Analysis, leaf: Leaf) -> tuple[str, object] | None:
@@ -188,7 +197,10 @@ def _rebound(analysis: Analysis, leaves: list[Leaf]) -> Claim:
 def _successor(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     label = "these take the place of parameters that the optimizer still holds"
     fix = "copy the values into the old ones: load_state_dict(), or copy_() under torch.no_grad()"
-    claim = _claim(leaves, "error", at(_origin(analysis, leaves[0])), label, fix)
+    if any(analysis.successors[leaf].shape != leaf.shape for leaf in leaves):
+        fix = "give them to the optimizer with add_param_group(), or make a new optimizer"
+    where = at(leaves[0].attached or _origin(analysis, leaves[0]))
+    claim = _claim(leaves, "error", where, label, fix)
     claim.explains = bits(analysis.successors[leaf] for leaf in leaves)
     claim.step = analysis.onset(claim.explains)
     return claim

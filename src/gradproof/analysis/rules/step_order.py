@@ -171,7 +171,11 @@ def _finds_nothing(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) 
     if not leaves or any(leaf.updated for leaf in thrown_away if not leaf.discarded):
         return
     if not trace.backward_calls:
-        if trace.last_forward and not trace.failed_backward:
+        if (switch := steps[0].switched_off) and not trace.last_forward:
+            label = "turns gradients off, and they stay off"
+            fix = "use `with torch.no_grad():`, which turns them on again however it is left"
+            yield _error(switch, leaves, _FINDS_NOTHING, label, fix, also("the step is", site))
+        elif trace.last_forward and not trace.failed_backward:
             fix = "call loss.backward(), with its parentheses, before the step"
             yield _error(site, leaves, _FINDS_NOTHING, "no backward has run", fix, [])
     elif thrown_away:

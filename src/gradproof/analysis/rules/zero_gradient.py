@@ -55,6 +55,7 @@ from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
 from gradproof.analysis.evidence.cut_uses import consumers_of, split_loss
 from gradproof.analysis.evidence.places import at, inside_library
 from gradproof.report import Related, Severity
+from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.records import (
     Backward,
@@ -76,11 +77,17 @@ _ADDS_UP = (
     "probabilities add up to 1, so this is a constant",
     "weight them before they are added up",
 )
+_ALIAS = (
+    "compares a weight with a tensor that shares its memory, so the distance is always 0",
+    "keep a copy of the old weight: .detach().clone(), or copy.deepcopy(state_dict())",
+)
+_DISTANCES = optable.MAGNITUDES | {"mse_loss", "l1_loss"}
 _DEAD_FOR = 16  # steps, after which a gradient that used to flow has died
 
 
 def find(analysis: Analysis) -> Iterator[Claim]:
     yield from _cancelling_terms(analysis)
+    yield from _distances_to_itself(analysis)
     yield from _dead_ends(analysis)
 
 
@@ -195,6 +202,24 @@ def _cancelling_terms(analysis: Analysis) -> Iterator[Claim]:
                     related=inside_library(value.site),
                     step=backward.step,
                 )
+
+
+def _distances_to_itself(analysis: Analysis) -> Iterator[Claim]:
+    """A weight moves, and its distance from an earlier copy stays 0: the copy is the weight."""
+    found: dict[Site, int] = {}
+    for backward in analysis.trace.backwards:
+        for size in backward.values if backward.count >= PATIENCE else ():
+            for source in _dead_inputs(analysis, size) if size.op in _DISTANCES else ():
+                gap = source if source.op == "sub" else size
+                if (leaf := _compared_with_itself(gap)) and leaf.updated:
+                    found[gap.site] = found.get(gap.site, 0) | leaf.bit
+    for site, leaves in found.items():
+        yield Claim("warning", at(site), "a loss term sends no gradient", *_ALIAS, leaves=leaves)
+
+
+def _compared_with_itself(value: Value) -> Leaf | None:
+    cut_from = leaves_of(cut for each in value.inputs if not each.in_graph for cut in each.cuts)
+    return next((each.leaf for each in value.inputs if each.leaf and each.leaves == cut_from), None)
 
 
 def _totals_of_softmaxes(backward: Backward) -> Iterator[Value]:

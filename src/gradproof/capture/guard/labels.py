@@ -131,5 +131,7 @@ def _keys_of(shape: Shape) -> list[Keys]:
         path = paths[number] = hash((paths.get(parent, shape.site), position, kinds[number]))
         near = frozenset((kinds[n], weights[n]) for n in sources)
         neighbours = hash((kinds[parent], kinds[number], near))
-        keys.append((hash((behind[number], path)), behind[number], hash((path, near)), neighbours))
+        layer = hash((kinds[number], taken)) if (taken := sum(weights[n] for n in sources)) else 0
+        exact = hash((behind[number], path))
+        keys.append((exact, behind[number], hash((path, near)), layer or neighbours))
     return keys

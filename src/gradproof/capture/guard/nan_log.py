@@ -17,6 +17,7 @@ from gradproof.trace.training import Leaf, Optimizer, Step, bits, union
 
 _MOST_PASSES = 256  # between two steps
 _MOST_LINES = 8
+_IDLE_PASSES = 32  # with no step, before the gradients are looked at
 _SKIPS = 2  # in a row, before a scaler's overflow is looked into
 _RECHECK = 16  # steps; the program may go back to a checkpoint
 
@@ -36,6 +37,7 @@ class NanLog:
         self.spoiled = 0  # weights that are not finite. While there are any, all else follows.
         self._passes: deque[Evidence] = deque(maxlen=_MOST_PASSES)  # that no step has applied
         self._last_step: dict[Optimizer, Step] = {}
+        self._since_step = self._longest_run = 0  # passes
 
     def start_afresh(self) -> None:
         """Take over from the recorded steps, before the trace forgets them."""
@@ -58,6 +60,17 @@ class NanLog:
             self._passes.append(evidence)
 
         self._recorder.readings.later(keep, losses)
+        self._since_step += 1
+        if self._since_step == max(_IDLE_PASSES, 4 * self._longest_run) and self._last_step:
+            leaves = [leaf for _, leaf in evidence.shape.leaves if leaf.optimizers]
+            norms = stats.norms(self._recorder.gradients.grads(leaves))
+            self._recorder.readings.later(partial(self._stalled, leaves), norms)
+
+    def _stalled(self, leaves: list[Leaf], norms: Norms) -> None:
+        """The steps have stopped coming. Is the program skipping them all, for a NaN that stays?"""
+        spoiled = not_finite(leaves, norms)
+        if spoiled and not self.spoiled and (found := self._blame(list(self._passes), spoiled)):
+            found.skipped_since = len(self._passes)
 
     def before_update(self, optimizer: Optimizer, step: Step) -> None:
         """The norms of the gradients that this step is given have arrived."""
@@ -66,7 +79,10 @@ class NanLog:
         if step.non_finite and is_ahead and self._is_news(optimizer, step):
             self.weigh_all()  # is this the cause, or the effect of an earlier step?
         if self._is_news(optimizer, step) and (step.non_finite or any(p.is_lost for p in passes)):
-            self._blame(passes, step.non_finite, optimizer, step)
+            found = self._blame(passes[::-1], step.non_finite)  # it may have cleared older NaNs
+            if found is not None:
+                found.step = step.number - (optimizer.skips_in_a_row if step.skipped else 0)
+        self._since_step, self._longest_run = 0, max(self._longest_run, self._since_step)
         if not step.skipped:
             self.spoiled |= step.non_finite
             self._last_step[optimizer] = step
@@ -77,26 +93,21 @@ class NanLog:
     def _is_news(self, optimizer: Optimizer, step: Step) -> bool:
         return not self.spoiled and (not step.skipped or optimizer.skips_in_a_row == _SKIPS - 1)
 
-    def _blame(
-        self, passes: list[Evidence], leaves: int, optimizer: Optimizer | None, step: Step | None
-    ) -> None:
-        """The newest pass that shows a NaN; the program may have cleared what earlier ones made."""
-        found: NonFinite | None = None
-        for evidence in reversed(passes):
-            if leaves or evidence.is_lost:
-                with readings.waits_allowed():
-                    each = evidence.locate(self._labels, leaves & evidence.shape.reached)
-                if each.maker is not None or evidence.is_lost:
-                    found = each
-                    break
-                found = found or each
-        if found is None or (not leaves and len(self._trace.non_finite) >= _MOST_LINES):
-            return
-        if step is not None and optimizer is not None and leaves:
-            found.step = step.number - (optimizer.skips_in_a_row if step.skipped else 0)
+    def _blame(self, passes: list[Evidence], leaves: int) -> NonFinite | None:
+        """Enter the first of these passes that shows where the NaN of the leaves was made."""
+        found, known = None, self._trace.non_finite
+        for evidence in (each for each in passes if leaves or each.is_lost):
+            with readings.waits_allowed():
+                attempt = evidence.locate(self._labels, leaves & evidence.shape.reached)
+            if attempt.maker is not None or evidence.is_lost:
+                found = attempt
+                break
+            found = found or attempt
         if leaves:  # what the program has got over is no part of this
-            self._trace.non_finite.clear()
-        self._trace.non_finite.setdefault((found.maker or found.backward).site, found)
+            known.clear()
+        if found is not None and len(known) < _MOST_LINES:
+            known.setdefault((found.maker or found.backward).site, found)
+        return found
 
     def weigh_all(self) -> None:
         """This waits for the device."""
@@ -120,7 +131,7 @@ class NanLog:
                 found = SpoiledWeights(optimizer, step.site, step.last or step.number, spoiled)
                 self._trace.spoiled_weights[:] = [found]
             else:
-                self._blame(list(self._passes), spoiled, None, None)
+                self._blame(list(self._passes)[::-1], spoiled)
         if spoiled or self.spoiled:
             self.spoiled = self.spoiled & ~bits(leaves) | spoiled
         if not self._last_step:

@@ -66,8 +66,12 @@ def _recast(
 def _set_on_module(
     context: Context, frame: FrameType, _: None, module: Any, name: str, value: Any
 ) -> None:
-    if name == "requires_grad" and value is False:
-        recorder = context.recorder
+    recorder = context.recorder
+    if context.trace.rounds and isinstance(value, torch.nn.Module | torch.nn.Parameter):
+        parameters = value.parameters() if isinstance(value, torch.nn.Module) else [value]
+        for leaf in filter(None, map(recorder.registry.known_leaf, parameters)):
+            leaf.attached = recorder.sites.at(recorder.sites.caller(frame))
+    elif name == "requires_grad" and value is False:
         site = recorder.sites.at(recorder.sites.caller(frame))
         for parameter in module.parameters():
             if parameter.is_leaf and parameter.requires_grad:

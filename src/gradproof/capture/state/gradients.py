@@ -32,6 +32,10 @@ class GradientLog:
 
     def start_afresh(self) -> None:
         self.ledger = Ledger(self._trace)
+        stepped = self._trace.stepped_this_round
+        leaves = [leaf for leaf in self._trace.leaves if not stepped.isdisjoint(leaf.optimizers)]
+        pairs = zip(leaves, self.grads(leaves), strict=True)
+        self.ledger.take_over(leaf for leaf, gradient in pairs if gradient is not None)
 
     def tell(self, event: Any, *arguments: Any) -> None:
         self._readings.later(partial(event, *arguments))

@@ -114,6 +114,7 @@ class StepLog:
         if unnamed or (not record.calls and self._names.could_improve(leaves)):
             self.meet(self._names.search(frame, unnamed), site)
         step = Step(site, trace.count_step(record))
+        step.switched_off = None if torch.is_grad_enabled() else trace.switched_off
         if before != leaves and set(before) - set(leaves):
             step.replaced = bits(leaf for leaf in leaves if leaf.born > trace.last_backward)
         if not record.calls:
