@@ -121,7 +121,7 @@ class Guard(Watcher):
         elif self._lookout.labels.owed and self._lookout.nans.spoiled and _may_wake():
             self._studies_until = trace.step + PATIENCE
             self._session.wake()
-        else:
+        elif self._context.asleep or trace.spoiled:  # else the spell will show what comes of it
             self._judge_news()
             if self._context.asleep and is_between and not self._lookout.nans.spoiled:
                 self._answer_alarms()

@@ -76,7 +76,8 @@ class Chronicle:
         earlier = union(
             mask
             for old, mask in self.findings
-            if old.rule in (*_STARVING, "non-finite") and (old.fails or (old.rule == new.rule and not new.fails))
+            if old.rule in (*_STARVING, "non-finite")
+            and (old.fails or (old.rule == new.rule and not new.fails))
         )
         return new.rule in (*_STARVING, "no-update") and bool(leaves) and not leaves & ~earlier
 

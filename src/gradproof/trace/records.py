@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from gradproof.source.sites import Instruction, Site
 from gradproof.trace.replication import Crossing, Replication
 from gradproof.trace.terms import Parts
-from gradproof.trace.training import Clip, Leaf, Optimizer, Sizes, Step
+from gradproof.trace.training import Clip, Leaf, Optimizer, Sizes, Step, union
 
 
 class CutKind(Enum):
@@ -388,6 +388,12 @@ class Trace:
         if self.rounds or (self.optimizers and not self.updates_by_hand):
             return self.running_step or self.rounds + 1
         return self.earlier_passes + self.backward_calls - self.helper_calls + 1
+
+    @property
+    def spoiled(self) -> int:
+        """The leaves that a step has made NaN or inf, or has given such a gradient."""
+        steps = [step for each in self.optimizers for step in each.steps if not step.skipped]
+        return union([*(s.non_finite for s in steps), *(s.leaves for s in self.spoiled_weights)])
 
     def count_step(self, optimizer: Optimizer) -> int:
         """The optimizer is about to step. Returns the number of that step."""

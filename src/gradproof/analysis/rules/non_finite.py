@@ -106,7 +106,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _severity(analysis: Analysis, found: NonFinite, leaves: int) -> Severity | None:
-    optimizers = [each for each in analysis.stepped if each.leaves & leaves]
+    optimizers = [o for o in analysis.trace.optimizers if o.has_stepped and o.leaves & leaves]
     if any(s.non_finite & leaves and not s.skipped for each in optimizers for s in each.steps):
         return "error"
     if found.skipped_since:

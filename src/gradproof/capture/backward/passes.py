@@ -257,11 +257,9 @@ class BackwardPass:
 
     def _is_poisoned(self) -> bool:
         """Has a step already put a NaN into the weights? All that follows is a consequence."""
-        steps = (step for optimizer in self._trace.optimizers for step in optimizer.steps)
-        applied = any(
-            step.non_finite & self.backward.reached and not step.skipped for step in steps
-        )
-        return bool(self._trace.spoiled_weights) or (applied and bool(self._trace.non_finite))
+        trace = self._trace
+        applied = trace.spoiled & self.backward.reached
+        return bool(trace.spoiled_weights or (applied and trace.non_finite))
 
     def _mark_values(self, kept: Backward, keeps_graph: bool) -> None:
         backward, last = self.backward, self._trace.last_backward

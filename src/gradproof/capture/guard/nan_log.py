@@ -41,10 +41,8 @@ class NanLog:
 
     def start_afresh(self) -> None:
         """Take over from the recorded steps, before the trace forgets them."""
-        steps = [(each, step) for each in self._trace.optimizers for step in each.steps]
-        self.spoiled |= union(step.non_finite for _, step in steps if not step.skipped)
-        self.spoiled |= union(found.leaves for found in self._trace.spoiled_weights)
-        self._last_step = {each: each.latest for each, _ in steps}
+        self.spoiled |= self._trace.spoiled
+        self._last_step = {each: each.latest for each in self._trace.optimizers if each.steps}
         self._passes.clear()
 
     def before_backward(self) -> None:
