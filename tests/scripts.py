@@ -25,8 +25,8 @@ def warm_up():
     torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0).step()
 
 
-def run_folder(folder, *options):
-    """The JSON report on `folder/train.py`."""
+def run_folder(folder, *options, script="train.py"):
+    """The JSON report on the script in that folder."""
     from gradproof.cli import main
 
     warm_up()
@@ -39,7 +39,7 @@ def run_folder(folder, *options):
             for stream in (1, 2):
                 os.dup2(sys.stdout.fileno(), stream)
             output = ["--output-format", "json", "--output-file", "report.json"]
-            main(["run", *output, *options, "train.py"])
+            main(["run", *output, *options, script])
         finally:
             sys.stdout.flush()
             os._exit(0)

@@ -55,7 +55,7 @@ def left_out(analysis: Analysis, accounted_for: int) -> list[str]:
     reach = "; a larger --steps would reach it" if trace.cut_short and trace.whole_script else ""
     return [
         f"{_called(optimizer)} did not step while it was watched{reach}"
-        for optimizer in yet_to_step(trace)
+        for optimizer in ([] if trace.crash else yet_to_step(trace))
         if optimizer.leaves & ~accounted_for
     ]
 
@@ -75,7 +75,7 @@ def why_incomplete(analysis: Analysis) -> str | None:
     if trace.gave_up:
         return f"watching had to end: {trace.gave_up}"
     could_train = any(leaf.is_parameter and leaf.trainable for leaf in trace.leaves)
-    if trace.whole_script and trace.cut_short and not analysis.stepped:
+    if trace.whole_script and trace.cut_short and not (analysis.stepped or trace.crash):
         if could_train and _has_yet_to_train(trace):
             passes = count(trace.backward_calls, "backward call")
             return f"no weight was updated in {passes}; a larger --steps would watch for longer"

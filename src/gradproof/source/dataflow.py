@@ -80,7 +80,8 @@ def outlets(site: Site) -> Outlets:
     channels: set[Channel] = set()
     enters_unseen = False
     previous = None
-    for instruction in site.stack:
+    inside = site.library if site.third_party else ()
+    for instruction in (*inside, *site.stack):
         node = syntax.node_at(instruction)
         if node is None:
             break
@@ -90,7 +91,8 @@ def outlets(site: Site) -> Outlets:
         if previous is not None and not _returns(previous, channels):
             break
         channels.add(node)
-        channels |= _shared_stores(scope, channels)
+        if instruction not in inside:  # a library's names mean nothing in the user's code
+            channels |= _shared_stores(scope, channels)
         enters_unseen |= any(
             isinstance(call, ast.Call)
             and syntax.called_name(call).endswith("Tensor")

@@ -66,6 +66,7 @@ class Leaf:
     attached: Site | None = None  # where it was put into a module, if that was in mid-training
     stands_for: int = 0  # the leaves behind the value that it was made from
     first_use: Site | None = None
+    first_call: Site | None = None  # the same with all of its frames, inside a library's model
     first_used_at: int = 0
     is_input: bool = False  # it was the data argument of a layer
     optimizers: list[Optimizer] = field(default_factory=list)

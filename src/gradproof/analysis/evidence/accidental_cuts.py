@@ -6,6 +6,7 @@ import math
 
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import CutUse, Role, consumers_of, has_weights
+from gradproof.source import files
 from gradproof.trace import optable
 from gradproof.trace.records import STATED, Cut, CutKind
 
@@ -13,9 +14,16 @@ from gradproof.trace.records import STATED, Cut, CutKind
 def dead_terms(entries: list[CutUse], all_entries: list[CutUse]) -> list[CutUse]:
     """The entries in which the value only adds a constant to the loss."""
     terms = [entry for entry in entries if entry.role is Role.TERM and not _is_log_ratio(entry)]
+    terms = [entry for entry in terms if not _is_support(entry.cut)]
     # The constant half of a divergence, or a log-sum-exp's shift, also takes part elsewhere.
     reused = {entry.backward for entry in all_entries if entry.role is not Role.TERM}
     return [entry for entry in terms if entry.backward not in reused]
+
+
+def _is_support(cut: Cut) -> bool:
+    """A flat density, such as a uniform prior, depends on the value only through its bounds."""
+    frames = (each for each in cut.site.library if not files.is_third_party(each.file))
+    return cut.kind is CutKind.DISCRETE and any(each.function == "log_prob" for each in frames)
 
 
 def _is_log_ratio(entry: CutUse) -> bool:

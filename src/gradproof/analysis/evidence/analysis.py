@@ -10,7 +10,7 @@ from gradproof.analysis.evidence.cut_uses import CutUse, entries_of
 from gradproof.analysis.evidence.naming import name_all
 from gradproof.source import syntax
 from gradproof.source.sites import Site
-from gradproof.trace.records import Backward, CutKind, Trace, Value
+from gradproof.trace.records import Backward, CutKind, Trace, Value, leaves_of
 from gradproof.trace.training import Leaf, Optimizer, bits, union
 
 PATIENCE = 3  # steps without a gradient, after which a leaf that had one has stopped getting it
@@ -89,7 +89,7 @@ class Analysis:
     def starved(self) -> int:
         """Leaves that are meant to train, never get a gradient, and are not changed by hand."""
         trace = self.trace
-        if not trace.backward_calls and not trace.failed_backward:
+        if not trace.backward_calls and not self.failed_backward:
             return 0
         excused = bits(
             leaf
@@ -97,9 +97,18 @@ class Analysis:
             if (leaf.updated and not (leaf.reached or leaf.is_padded))
             or 0 in leaf.shape
             or (leaf.gradients.last and not leaf.reached)  # before the recorded steps
-            or self._is_tested_for_none(leaf)
         )
-        return self.expected_to_train & ~self.has_gradient & ~excused
+        return self.expected_to_train & ~self.has_gradient & ~excused & ~self.meant_to_get_none
+
+    @cached_property
+    def meant_to_get_none(self) -> int:
+        """Leaves that the program checks for having no gradient, with all behind the same cuts."""
+        trace = self.trace
+        checked = bits(filter(self._is_tested_for_none, trace.leaves)) & ~self.has_gradient
+        cuts = [cut for cut in trace.cuts_reaching_loss.values() if cut.leaves & checked]
+        if not self.failed_backward:  # a test has caught the error
+            cuts += [cut for b in trace.failed_backward for root in b.roots for cut in root.cuts]
+        return checked | leaves_of(cuts)
 
     def _is_tested_for_none(self, leaf: Leaf) -> bool:
         """A test that finds no gradient, and passes, wanted none. So does a script's `assert`."""
@@ -126,12 +135,19 @@ class Analysis:
     @cached_property
     def never_nonzero(self) -> int:
         """Leaves whose every gradient has been zero."""
+        fed = self.trace.each(self.meant_to_learn)
+        return bits(leaf for leaf in fed if not (leaf.nonzero_at or leaf.nonzero_gradients.last))
+
+    @cached_property
+    def meant_to_learn(self) -> int:
+        """Leaves that get a gradient, and should find something in it."""
         meant = (self.expected_to_train or self.has_gradient) & self.has_gradient
-        return bits(
-            leaf
-            for leaf in self.trace.each(meant)
-            if not (leaf.nonzero_at or leaf.nonzero_gradients.last)
-        )
+        return bits(leaf for leaf in self.trace.each(meant) if not self._is_probe(leaf))
+
+    def _is_probe(self, leaf: Leaf) -> bool:
+        """Is it an input through which a test looks at a derivative?"""
+        is_input = not (leaf.is_parameter or leaf.optimizers)
+        return self.trace.is_test and is_input and (leaf.grad_read or leaf.differentiated)
 
     @property
     def is_settled(self) -> bool:

@@ -21,7 +21,7 @@ def starving_cuts(analysis: Analysis) -> Iterator[tuple[Cut, int, list[Cut]]]:
     left, filled_in = analysis.starved, _given_zeros(analysis)
     for backward in analysis.failed_backward:
         left |= backward.reached or _behind_lifeless(backward, left)
-    taken = 0
+    taken = 0 if analysis.failed_backward else analysis.meant_to_get_none
     for index, cut in enumerate(cuts):
         entries = by_cut.get(cut.key, [])
         meant = left | _presumably_meant(analysis, cut, entries)

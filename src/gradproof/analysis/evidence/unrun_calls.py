@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
+from itertools import takewhile
 
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.source import syntax
+from gradproof.source.sites import Instruction
 from gradproof.trace.training import Leaf
+
+_BRANCHES = ast.If | ast.IfExp | ast.Match | ast.For | ast.While
 
 
 def has_unrun_call(analysis: Analysis, leaf: Leaf) -> bool:
@@ -15,17 +20,18 @@ def has_unrun_call(analysis: Analysis, leaf: Leaf) -> bool:
         tuple(_path(other)) for other in analysis.trace.leaves if other.first_use or other.reached
     }
     prefixes = {each[:length] for each in ran for length in range(len(each) + 1)}
-    # The names of the modules around it in which nothing has run.
-    own = {name for depth, name in enumerate(path, 1) if tuple(path[:depth]) not in prefixes}
-    for scope in _scopes(analysis, leaf):
-        for call in ast.walk(scope):
-            if isinstance(call, ast.Call) and _calls(call.func, path, own) and _is_optional(call):
-                return True
-    return False
+    # Its own name if its module has run, and else those of the modules in which nothing has.
+    own = [name for depth, name in enumerate(path, 1) if tuple(path[:depth]) not in prefixes]
+    idle, forwards = set(own[:-1] or own), _forward_functions(analysis)
+    return any(
+        _names(node, path, idle) and (_is_called(node) or _is_optional_use(node, forwards))
+        for scope in _scopes(analysis, leaf) | forwards
+        for node in ast.walk(scope)
+    )
 
 
 def _path(leaf: Leaf) -> list[str]:
-    return [*(leaf.model.name.split(".") if leaf.model else ()), *leaf.name.split(".")[:-1]]
+    return [*(leaf.model.name.split(".") if leaf.model else ()), *leaf.name.split(".")]
 
 
 def _scopes(analysis: Analysis, leaf: Leaf) -> set[ast.AST]:
@@ -34,26 +40,47 @@ def _scopes(analysis: Analysis, leaf: Leaf) -> set[ast.AST]:
     for instruction in leaf.made.stack if leaf.made else ():
         around = syntax.ancestors(syntax.node_at(instruction))
         scopes.update(node for node in around if isinstance(node, ast.ClassDef))
-    passes = analysis.trace.backwards
-    ran = {each for backward in passes for each in backward.site.stack}
-    ran |= {value.site.instruction for b in passes for value in b.values if value.leaf is None}
-    nodes = filter(None, map(syntax.node_at, ran))
-    return scopes | set(map(syntax.scope_of, nodes))
+    return scopes | _training_functions(analysis)
 
 
-def _calls(function: ast.expr, path: list[str], own: set[str]) -> bool:
-    if not isinstance(function, ast.Subscript):
-        return syntax.called_name(function) in own
-    container = syntax.called_name(function.value)
-    if container not in path[:-1]:
-        return False
-    key = path[path.index(container) + 1]
-    if isinstance(function.slice, ast.Constant):
-        return str(function.slice.value) == key
-    return not key.isdigit() or container in own
+def _forward_functions(analysis: Analysis) -> set[ast.AST]:
+    """Those that have built a part of a graph, less the training loop."""
+    values = (value for backward in analysis.trace.backwards for value in backward.values)
+    builders = _around(value.site.instruction for value in values if value.leaf is None)
+    return builders - _training_functions(analysis)
 
 
-def _is_optional(call: ast.Call) -> bool:
-    """Is it in a branch, or in a loop or a function that may be still to come?"""
-    kinds = ast.If | ast.IfExp | ast.Match | ast.For | ast.While | ast.FunctionDef
-    return any(isinstance(outer, kinds) for outer in syntax.ancestors(call))
+def _training_functions(analysis: Analysis) -> set[ast.AST]:
+    return _around(each for backward in analysis.trace.backwards for each in backward.site.stack)
+
+
+def _around(instructions: Iterable[Instruction]) -> set[ast.AST]:
+    return set(map(syntax.scope_of, filter(None, map(syntax.node_at, set(instructions)))))
+
+
+def _names(node: ast.AST, path: list[str], idle: set[str]) -> bool:
+    """Does this expression stand for the layer, or for a module around it that has never run?"""
+    match node:
+        case ast.Name(name, ast.Load()) | ast.Attribute(_, name, ast.Load()):
+            return name in idle
+        case ast.Subscript(container, index) if syntax.called_name(container) in path[:-2]:
+            key = path[path.index(syntax.called_name(container)) + 1]
+            return str(index.value) == key if isinstance(index, ast.Constant) else not key.isdigit()
+    return False
+
+
+def _is_called(node: ast.AST) -> bool:
+    match syntax.parent(node):
+        case ast.Call(function):
+            return function is node
+        case ast.Subscript(container, index) as element:
+            return container is node and not isinstance(index, ast.Constant) and _is_called(element)
+    return False
+
+
+def _is_optional_use(node: ast.AST, forwards: set[ast.AST]) -> bool:
+    """A branch of a forward pass may hand the layer on, or take its weights."""
+    scope = syntax.scope_of(node)
+    around = takewhile(lambda outer: outer is not scope, syntax.ancestors(node))
+    is_in_branch = any(isinstance(outer, _BRANCHES) for outer in around)
+    return is_in_branch and scope in forwards

@@ -60,6 +60,11 @@ _ERRORS = {
         "what is computed under this can never take part in a backward pass",
         "use torch.no_grad() for whatever training goes on to use, or .clone() the tensor outside",
     ),
+    "derivative for .*_backward'? is not implemented|marked with @once_differentiable": (
+        "an operation has no second derivative",
+        "a gradient that came through this is differentiated again",
+        "write it out in plain operations; for attention, use sdpa_kernel(SDPBackend.MATH)",
+    ),
     "derivative .*not implemented|[Bb]ackward .*not (implemented|supported)|autograd formula": (
         "an operation has no derivative",
         "backward can't go through this",
@@ -84,6 +89,16 @@ _ERRORS = {
         "a gradient is asked for a tensor that the result does not come from",
         "one of its inputs is not in the graph",
         "call requires_grad_() on the input before the forward pass, and pass that very tensor",
+    ),
+    "register a hook on a tensor that doesn't|retain_grad on Tensor that has": (
+        "the gradient of a tensor without a history is asked for",
+        "no gradient will ever come to this tensor",
+        "call requires_grad_() on an input before it is used; skip this line under no_grad",
+    ),
+    "Mismatch in shape: grad_output|assign a gradient (of size|with)|hook .* has changed the": (
+        "a gradient does not fit its tensor",
+        "the two differ in shape, type or device",
+        "give each gradient the shape, the type and the device of the tensor that it belongs to",
     ),
     "on Tensor that requires grad|support the deepcopy protocol": (
         "a tensor with a history can't be handed over as it is",

@@ -78,7 +78,8 @@ def _judge(analysis: Analysis, dropped: Dropped) -> Claim | None:
     if not leaves:
         return None
     starved = leaves & analysis.starved
-    if starved and dropped.is_loss and not dropped.is_awaited:
+    may_be_meant = dropped.is_awaited or (analysis.trace.is_test and dropped.is_read)
+    if starved and dropped.is_loss and not may_be_meant:
         return _starves(analysis, where, starved)
     if leaves & (analysis.starved | analysis.never_nonzero):
         return None

@@ -44,6 +44,7 @@ proposal that a sampler or a line search goes on from.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from gradproof.analysis.claims import EVERYTHING, Claim
 from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
@@ -56,7 +57,7 @@ from gradproof.trace.records import (
     SpoiledWeights,
     Value,
 )
-from gradproof.trace.training import bits
+from gradproof.trace.training import Leaf, bits
 
 _HALVINGS = 40  # of the scale; any overflow is cured by then
 _AWAY_FROM_ZERO = "keep the input away from 0: x.clamp_min(1e-12), or add an epsilon first"
@@ -117,9 +118,16 @@ def _severity(analysis: Analysis, found: NonFinite, leaves: int) -> Severity | N
         return "note"  # the program has repaired the gradient, or has skipped the step
     each_leaf = list(analysis.trace.each(leaves))
     was_finite = any(norm is not None for leaf in each_leaf for norm in leaf.norms)
-    is_proposal = not found.backward.accumulates and not any(leaf.updated for leaf in each_leaf)
+    is_apart = not found.backward.accumulates or all(map(_is_tried_again, each_leaf))
+    is_proposal = is_apart and not any(leaf.updated for leaf in each_leaf)
     is_skipped = found.last_at < analysis.trace.last_backward - 1 and _recovers(analysis, found)
     return "note" if (is_proposal and was_finite) or (analysis.stepped and is_skipped) else "error"
+
+
+def _is_tried_again(leaf: Leaf) -> bool:
+    """Is it made anew for each pass, with a finite gradient after one that was not?"""
+    recovers = any(old is None and new is not None for old, new in pairwise(leaf.norms))
+    return recovers and leaf.times_recreated > 0 and not leaf.is_parameter
 
 
 def _recovers(analysis: Analysis, found: NonFinite) -> bool:

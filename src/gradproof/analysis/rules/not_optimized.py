@@ -277,10 +277,23 @@ def _left_out(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     if optimizer is not None and all(leaf.unfrozen_at > optimizer.born for leaf in leaves):
         fix = "pass them to optimizer.add_param_group() when they are unfrozen"
         return _claim(leaves, "warning", where, "was made while they were frozen", fix, made)
-    frozen = all(leaf.loaded or leaf.in_eval for leaf in leaves) or _is_backbone(analysis, leaves)
+    is_fixed = all(
+        leaf.loaded or leaf.in_eval or _is_first_state(analysis, leaf) for leaf in leaves
+    )
+    frozen = is_fixed or _is_backbone(analysis, leaves)
     fix = "give them to the optimizer; if they are meant to stay fixed, call requires_grad_(False)"
     label = "they are in no optimizer"
     return _claim(leaves, "note" if frozen else "warning", where, label, fix, made)
+
+
+def _is_first_state(analysis: Analysis, leaf: Leaf) -> bool:
+    """A plain tensor that a recurrent layer starts from need not be meant to be learnt."""
+    return not leaf.is_parameter and any(
+        source.leaves == leaf.bit and value.op.removesuffix("_cell") in optable.RECURRENT
+        for backward in analysis.trace.backwards
+        for value in backward.values
+        for source in value.inputs[1 : 3 if "lstm" in value.op else 2]
+    )
 
 
 def _optimizer_for(analysis: Analysis, leaves: int) -> Optimizer | None:

@@ -51,6 +51,7 @@ from gradproof.analysis.evidence.blocking_cuts import starving_cuts, teachers
 from gradproof.analysis.evidence.places import also, at, inside_library
 from gradproof.analysis.evidence.unrun_calls import has_unrun_call
 from gradproof.report import Related
+from gradproof.source import readers
 from gradproof.source.location import Location
 from gradproof.source.sites import Instruction, Site
 from gradproof.trace.training import Leaf, bits, union
@@ -122,7 +123,8 @@ def _place(
 ) -> tuple[Location, str, list[Related]]:
     called = {at(leaf.first_use).line for leaf in leaves if leaf.first_use}
     if dropped is not None and (defined is None or at(dropped).line in called):
-        related = inside_library(dropped) if dropped.third_party else []
+        sites = filter(None, (dropped, leaves[0].first_call))
+        related = next((inside_library(site) for site in sites if site.third_party), [])
         return (
             at(dropped),
             "this result never reaches a loss",
@@ -144,7 +146,7 @@ def _excuse(analysis: Analysis, leaves: list[Leaf], dropped: Site | None) -> str
     kin = [leaf for leaf in trace.each(analysis.has_gradient) if leaf.model is leaves[0].model]
     if analysis.stopped & leaves[0].bit and dropped is None:
         return "it used to get a gradient, so this may be a new phase of the training"
-    if trace.is_test and dropped is None:
+    if trace.is_test and (dropped is None or readers.is_read(dropped)):
         return "a test need not train the whole model"
     if (kin or leaves[0].model is None) and all(_is_spare(analysis, leaf) for leaf in leaves):
         return "it is a spare part of a library's model"
@@ -158,7 +160,10 @@ def _excuse(analysis: Analysis, leaves: list[Leaf], dropped: Site | None) -> str
 
 
 def _is_spare(analysis: Analysis, leaf: Leaf) -> bool:
-    """It is not, if a later line added it to a frozen model: then the user asked for it."""
+    """It is not, if the user asked for it: built it, or had it added to a frozen model."""
+    if leaf.made is not None and not leaf.made.third_party:
+        if all(frame.function in ("__init__", "__new__") for frame in leaf.made.library):
+            return False
     frozen = [f for f in analysis.trace.leaves if f.model is leaf.model and not f.trainable]
     lines = {other.made.instruction for other in frozen if other.made}
     is_added = leaf.made is not None and bool(lines) and leaf.made.instruction not in lines

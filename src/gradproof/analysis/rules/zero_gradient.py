@@ -93,7 +93,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
 
 def _dead_ends(analysis: Analysis) -> Iterator[Claim]:
     trace = analysis.trace
-    meant = (analysis.expected_to_train or analysis.has_gradient) & analysis.has_gradient
+    meant = analysis.meant_to_learn
     alive, killers = 0, []
     for backward in trace.backwards:
         reached, dead_ends = _spread(analysis, backward, backward.roots)

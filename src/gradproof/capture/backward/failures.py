@@ -30,15 +30,18 @@ def note(recorder: Recorder, error: BaseException, site: Site, cause: Site | Non
 def node_named_in(text: str, nodes: Iterable[Any]) -> Any:
     """The node that the engine's message is about, if it can be told."""
     words = set(re.findall(r"\w+", text))
-    lacks_derivative = "not implemented" in text
-    for node in nodes:
-        name = node.name().rpartition("::")[2]
-        stem = name.partition("Backward")[0].lower()
-        if name in words or (lacks_derivative and name in ("NotImplemented", "Error")):
-            return node
-        if lacks_derivative and any(stem == re.sub("_|backward", "", word) for word in words):
-            return node
-    return None
+    names = {node: node.name().rpartition("::")[2] for node in nodes}
+    found = [node for node, name in names.items() if name in words]
+    if "not implemented" in text:
+        # For a second derivative, the forward operation says more than the node that raises.
+        stems = {re.sub("_|backward|dense|special", "", word) for word in words} - {""}
+        found += [node for node, name in names.items() if _stem(name) in stems]
+        found += [node for node, name in names.items() if name in ("NotImplemented", "Error")]
+    return next(iter(found), None)
+
+
+def _stem(name: str) -> str:
+    return "" if name.count("Backward") > 1 else re.sub(r"special|backward\d*", "", name.lower())
 
 
 def reuse(backward: Backward) -> Reuse:

@@ -283,8 +283,11 @@ class BackwardPass:
     ) -> tuple[list[Leaf], list[Any]]:
         """Record what `autograd.grad` returned. Gives the leaves among it, and their gradients."""
         recorder, backward = self._recorder, self.backward
-        pairs = zip(self._targets, results, strict=True)
-        given = [(recorder.registry.known_leaf(t), grad) for t, grad in pairs if grad is not None]
+        pairs = list(zip(map(recorder.registry.known_leaf, self._targets), results, strict=True))
+        given = [(leaf, grad) for leaf, grad in pairs if grad is not None]
+        for leaf, grad in pairs:
+            if leaf is not None and grad is None:
+                leaf.found_empty = backward.site
         cuts = carried_by(backward.roots)
         if not creates_graph:
             by_inputs = all(

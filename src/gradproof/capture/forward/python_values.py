@@ -28,6 +28,7 @@ class Escapes:
         self._sites = sites
         self.latest: dict[Site, tuple[Cut, ...]] = {}
         self._sources: dict[Channel, list[Site]] = {}
+        self._exits: set[tuple[str, int]] = set()
         self._inlets: dict[tuple[Instruction, Any], frozenset[Channel]] = {}
         # Kept alive, so that no other object takes their address.
         self._floats: dict[int, tuple[float, tuple[Cut, ...]]] = {}
@@ -39,6 +40,8 @@ class Escapes:
     def left(self, site: Site, cuts: tuple[Cut, ...], result: object) -> None:
         outlets = dataflow.outlets(site)
         if site not in self.latest:
+            if site.third_party:
+                self._exits.add((site.library[0].file, site.library[0].first_line))
             for channel in outlets.channels:
                 self._sources.setdefault(channel, []).append(site)
         self.latest[site] = merge_cuts(self.latest.get(site, ()), cuts)
@@ -75,11 +78,11 @@ class Escapes:
         for operand in operands.values():
             if (known := self._floats.get(id(operand))) is not None:
                 cuts = merge_cuts(cuts, known[1])
-        if cuts or not self._sites.is_user(frame):
+        if cuts or not self._is_read(frame):
             return cuts
         wanted: Any = (tuple(operands), positional)
         for each in frames(frame):
-            if not self._sites.is_user(each):
+            if not self._is_read(each):
                 continue
             channels = self._channels(each, wanted, lookups)
             for site in {site for channel in channels for site in self._sources.get(channel, ())}:
@@ -89,6 +92,11 @@ class Escapes:
                 break
             wanted = None
         return cuts
+
+    def _is_read(self, frame: FrameType) -> bool:
+        """Of a library's source, only the functions in which a value has left are read."""
+        code = frame.f_code
+        return self._sites.is_user(frame) or (code.co_filename, code.co_firstlineno) in self._exits
 
     def _check_link(self, left: Site, back: Site, operands: dict[int | str, object]) -> None:
         """The source may be misread. A number that stays put while the other moves is not it."""

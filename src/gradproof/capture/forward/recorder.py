@@ -318,6 +318,7 @@ class Recorder:
             leaf.is_input = call.op.is_layer and source is call.inputs[0]
             if self.names.need(leaf):
                 self.steps.meet(self.names.search(call.frame, [leaf]), call.site)
+            leaf.first_call = self.sites.deep(call.frame) if leaf.from_library else None
 
     def _make_constant(
         self, value: Value, call: Call, output: torch.Tensor, inputs: list[Value]
@@ -368,9 +369,11 @@ class Recorder:
         trace.has_data_dependent_branch |= kind is CutKind.DISCRETE and trace.last_forward > 0
         if call.op.name == "to_bool":  # it steers the program and flows nowhere
             return
-        site = self.sites.deep(call.frame)
+        site, source = self.sites.deep(call.frame), call.inputs[0]
+        is_pending = source.leaves or any(cut.born > trace.last_backward for cut in source.cuts)
         if site.third_party and call.op.name != "array":
-            return
+            if kind is CutKind.DISCRETE or source.first_backward or not is_pending:
+                return  # a size, or a number for the log
         name = call.op.name if call.tensors[0].dim() == 0 else f"{call.op.name} of an array"
         cuts = self.cuts.leave(kind_of_escape(kind, site), name, call.inputs[:1], call.frame)
         self.escapes.left(site, cuts, result)

@@ -16,6 +16,9 @@ from gradproof._torch import private
 from gradproof._torch.operations import Op, tensors_in
 from gradproof._torch.patches import Patch
 from gradproof.capture.hooks.context import Context
+from gradproof.source import files
+from gradproof.source.frames import variables
+from gradproof.source.sites import Site, instruction_of
 
 __tracebackhide__ = True  # pytest leaves these frames out
 _SCRIPTED = "code in TorchScript: only its parameters were checked"
@@ -83,8 +86,14 @@ def _switched(context: Context, frame: FrameType, _: None, switch: Any, mode: bo
 
 
 def _entered_inference(context: Context, frame: FrameType, _: None, switch: Any) -> None:
-    if switch.mode:
-        context.trace.inference_entered = context.recorder.sites.at(frame)
+    if not switch.mode:
+        return
+    sites = context.recorder.sites
+    context.trace.inference_entered = sites.at(frame)
+    if not sites.is_user(frame):  # a decorator, whose place is the first line of its function
+        code = getattr(variables(frame).get("func"), "__code__", None)
+        if code is not None and not files.is_library(code.co_filename):
+            context.trace.inference_entered = Site(instruction_of(code, 0))
 
 
 def _asked_for_scale(context: Context, frame: FrameType, _: float, scaler: Any) -> None:

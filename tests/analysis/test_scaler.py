@@ -1,0 +1,66 @@
+"""A GradScaler leaves the unscaling to a fused optimizer. The report is the same either way."""
+
+import loops
+import pytest
+import scripts
+
+SCALED = """
+    optimizer.zero_grad()
+    scaler.scale(loss).backward()
+    {clip}
+    scaler.step(optimizer)
+    scaler.update()
+"""
+CLIP = "nn.utils.clip_grad_norm_(model.parameters(), 100.0)"
+OPTIMIZERS = [f"{kind}(model.parameters(), lr=0.01, fused={{}})" for kind in ("AdamW", "SGD")]
+each_optimizer = pytest.mark.parametrize(
+    "optimizer", [f"torch.optim.{o.format(fused)}" for o in OPTIMIZERS for fused in (True, False)]
+)
+
+
+def scaled(optimizer, *forward, clip="", scale="2.0**16", **named):
+    before = f"scaler = torch.amp.GradScaler('cpu', init_scale={scale})"
+    update = SCALED.format(clip=clip)
+    return loops.check(*forward, before=before, update=update, optimizer=optimizer, **named)
+
+
+@each_optimizer
+@pytest.mark.parametrize("clip", ["", f"scaler.unscale_(optimizer); {CLIP}"])
+def test_norms_are_unscaled(optimizer, clip):
+    plain, report = loops.check(optimizer=optimizer), scaled(optimizer, clip=clip)
+    for one, other in zip(report["parameters"], plain["parameters"], strict=True):
+        assert one["gradient_norms"] == pytest.approx(other["gradient_norms"], rel=1e-3)
+
+
+@each_optimizer
+def test_early_overflows_are_no_finding(optimizer):
+    forward = "loss = F.mse_loss(model(x).half().float(), y)"
+    assert scaled(optimizer, forward, scale="2.0**22", steps=30)["steps"] == 10
+
+
+@each_optimizer
+@pytest.mark.parametrize("scale", ["2.0**10", "2.0**20"])
+def test_a_later_nan_is_found_behind_the_skipped_steps(optimizer, scale):
+    forward = """
+        out = model(x).half().float()
+        spread = (out - out.detach() + (step < 7)).abs().sqrt()  # fault: non-finite
+        loss = F.mse_loss(out, y) + 0.01 * spread.mean()
+    """
+    assert scripts.alarms(scaled(optimizer, forward, scale=scale, steps=80))[0]["step"] > 1
+
+
+@each_optimizer
+def test_clipping_before_the_unscaling(optimizer):
+    scaled(optimizer, clip=f"{CLIP}  # fault: misplaced-clip")
+
+
+@each_optimizer
+def test_every_step_is_skipped(optimizer):
+    update = SCALED.format(clip="").replace("(optimizer)", "(optimizer)  # fault: no-update")
+    loops.check(
+        "loss = F.mse_loss(model(x).half().float(), y)",
+        "scaler = torch.amp.GradScaler('cpu', init_scale=2.0**30)",
+        update.replace("update()", "update(2.0**30)"),
+        optimizer,
+        steps=60,
+    )
