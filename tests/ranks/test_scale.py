@@ -1,6 +1,5 @@
-"""Many ranks, large weights, and a rank that dies: the comparison stays small and out of the way."""
+"""Many ranks, large weights, a rank that dies: the comparison stays small and out of the way."""
 
-import dataclasses
 import json
 import subprocess
 import sys
@@ -56,7 +55,6 @@ def test_what_is_sent_grows_with_the_number_of_parameters_alone(tmp_path):
         """
     run(code, "--keep-going")
     narrow, wide, deep = json.loads((tmp_path / "sizes0").read_text())
-    print(narrow, wide, deep)
     assert wide == pytest.approx(narrow, rel=0.01)
     assert 10 * 20 < (deep - narrow) / 40 < 500  # bytes for each parameter
 

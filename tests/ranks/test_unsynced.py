@@ -176,8 +176,20 @@ FAULTY = {
             optimizer.zero_grad()
             error(model(batch())).backward()
             for p in model.parameters():
-                p.grad /= 5 + rank
-            optimizer.step()  # fault: unsynced-ranks
+                p.grad /= 5 + rank  # fault: unsynced-ranks
+            optimizer.step()
+        """,
+    ),
+    "a private head is clipped together with the trunk": (
+        "other gradients",
+        """
+        trunk, head = DDP(Net()), nn.Linear(4, 4)
+        optimizer, both = sgd(trunk, head), [*trunk.parameters(), *head.parameters()]
+        for _ in range(12):
+            optimizer.zero_grad()
+            error(head(trunk(batch()))).backward()
+            nn.utils.clip_grad_norm_(both, 0.1)  # fault: unsynced-ranks
+            optimizer.step()
         """,
     ),
 }

@@ -19,9 +19,12 @@ SuspectKind = Literal[
     "no-sync",  # the wrapper was told not to average
     "second-backward",  # it averages once for each forward pass
     "no-backward",  # the gradients did not come from `backward`
+    "unarmed",  # one of those, in steps that were not recorded
     "unwrapped",  # the parameter is in the wrapper's module, and the wrapper does not know it
     "cast",
     "written",
+    "edited",  # the program changed gradients after they were averaged
+    "clipped",  # a library did
     "reduced",  # gradients were given to a collective by hand
 ]
 _LAYOUT = struct.Struct("<I4f")

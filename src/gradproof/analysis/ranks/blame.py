@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,8 +19,10 @@ _STOP_AVERAGING: tuple[SuspectKind, ...] = (
     "no-sync",
     "second-backward",
     "no-backward",
+    "unarmed",
     "cast",
 )
+_MAY_FOLLOW = ("gradients", "state")
 
 
 class Blame(NamedTuple):
@@ -31,7 +34,15 @@ class Blame(NamedTuple):
     step: int
 
 
-def blames(courses: list[Course]) -> Iterator[tuple[Blame, Course]]:
+def blames(courses: list[Course]) -> list[tuple[Blame, Course]]:
+    """Once some parameters differ, a clipping by their norm passes that on to all the others."""
+    found = list(_all_blames(courses))
+    causes = [b for b, _ in found if b.severity == "error" and b.cause not in _MAY_FOLLOW]
+    began = min((cause.step for cause in causes), default=math.inf)
+    return [pair for pair in found if pair[0].cause not in _MAY_FOLLOW or pair[0].step < began]
+
+
+def _all_blames(courses: list[Course]) -> Iterator[tuple[Blame, Course]]:
     loose = [course for course in courses if not course.groups]
     # The parts of a sum get equal gradients too, such as the biases of a layer that is split.
     modules = {c.weight.module for c in loose if c.is_averaged and c.weight.is_matrix}
@@ -75,13 +86,16 @@ def _inside_wrapper(course: Course) -> Blame:
     is_unseen = apart > together + 1  # steps went by between the two looks
     if lapses and (before.gradients_differ or is_unseen or lapses[0].kind == "unwrapped"):
         lapse = lapses[0]
+        step = max(min(s.first for s in lapses if s.kind in (lapse.kind, "unarmed")), together)
         if groups[0].may_average_later:
-            return Blame("paused", "note", lapse.location, max(lapse.first, together))
-        return Blame(lapse.kind, "error", lapse.location, max(lapse.first, together))
+            return Blame("paused", "note", lapse.location, step)
+        return Blame(lapse.kind, "error", lapse.location, step)
     if groups[0].may_drift and course.gradients_differ:
         return Blame("own-hook", "note", groups[0].location, together)
-    if course.parting and before.gradients_differ:
-        return Blame("gradients", "error", course.copies[0].stepper.location, together)
+    if course.parting and not before.has_one_gradient:
+        edits = (suspect.location for _, suspect in _during(course, "edited", "clipped"))
+        line = next(edits, course.copies[0].stepper.location)
+        return Blame("gradients", "error", line, together)
     return _with_equal_gradients(course)
 
 
@@ -107,6 +121,6 @@ def _left_alone(course: Course, some_averaged: bool) -> Blame:
     made = replica.places[course.weight.made]
     if some_averaged:
         return Blame("outside", "note", made, step)
-    for _, suspect in course.suspects("reduced"):
+    for _, suspect in _during(course, "reduced"):
         return Blame("reduced", "warning", suspect.location, step)
     return Blame("separate", "note", course.copies[0].stepper.location, step)

@@ -50,7 +50,7 @@ class Moment(NamedTuple):
     @property
     def has_one_gradient(self) -> bool:
         """A collective gives every rank the very same numbers."""
-        return all(mark.gradient == self.marks[0].gradient for mark in self.marks)
+        return len({m.gradient if m.gradient.is_telling else None for m in self.marks}) == 1
 
 
 def _gap(sketches: list[Sketch]) -> float:

@@ -81,6 +81,10 @@ _CAUSES = {
         "applies gradients that did not come from backward(), and so were not averaged",
         "call backward(), or all_reduce what autograd.grad returns and divide by the world size",
     ),
+    "unarmed": (
+        "no forward pass for this step was seen to go through DistributedDataParallel",
+        "call the wrapper itself, once before each backward pass",
+    ),
     "unwrapped": (
         "DistributedDataParallel averages only what was trainable when it was made",
         "add or unfreeze the parameters before wrapping, or wrap the module again afterwards",
@@ -94,9 +98,9 @@ _CAUSES = {
         _UNLESS_MEANT + "average the bucket in the hook",
     ),
     "gradients": (
-        "is given other gradients on each rank",
+        "the ranks have other gradients here, though backward has averaged them",
         "whatever changes a gradient after backward (noise, a scale, a mask) must be the same on "
-        "every rank",
+        "every rank; clip what is averaged apart from what is not",
     ),
     "start": (
         "gives each rank other starting weights, which equal gradients never bring together",

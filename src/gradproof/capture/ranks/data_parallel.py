@@ -160,11 +160,19 @@ class _Followed:
         self._has_averaged |= bool(self._armed)
         self._has_filled, self._armed, self._outside = True, None, None
 
+    def _presume_backward(self, site: Site, step: int) -> None:
+        """A guard is not recording. If the wrapper was not called, it should look for the line."""
+        was_called = self._armed is not None
+        self._filled(1, site)
+        if not was_called and not self._trace.compiled and self._context.lookout is not None:
+            self._lapse = "unarmed", site
+            self._context.lookout.alarms.ring("ranks", step)
+
     def stepping(self, leaves: int, site: Site, step: int) -> None:
         if not leaves & self._leaves:
             return
-        if self._context.asleep:  # no backward pass is recorded, so one is presumed
-            self._filled(1, site)
+        if self._context.asleep:
+            self._presume_backward(site, step)
         self._settle()
         lapse = self._lapse if self._has_filled else ("no-backward", site)
         is_hidden = self._trace.compiled and lapse is not None and lapse[0] != "no-sync"

@@ -27,7 +27,7 @@ from gradproof.trace.training import Leaf, bits
 
 EVERY_STEP_UNTIL = 16
 INTERVAL = 100  # steps between looks, after that
-_LATEST_KEPT = 4
+_LATEST_KEPT = 10
 
 
 @dataclass

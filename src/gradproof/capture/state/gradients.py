@@ -15,7 +15,8 @@ from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.ledger import Ledger
 from gradproof.trace.records import CutKind, Trace, Value
-from gradproof.trace.training import Clip, Leaf
+from gradproof.trace.replication import SuspectKind
+from gradproof.trace.training import Clip, Leaf, bits
 
 
 class GradientLog:
@@ -50,6 +51,7 @@ class GradientLog:
     def clip(self, tensors: list[torch.Tensor], limit: float | None, site: Site) -> None:
         """PyTorch's own clipping by norm was called."""
         leaves = [leaf for leaf in map(self._registry.known_leaf, tensors) if leaf]
+        self._note_edit(leaves, site)
         clip = Clip(site, self._trace.step, limit, given_tensors=bool(tensors))
         self.tell(self.ledger.clipped, clip, leaves)
 
@@ -57,6 +59,7 @@ class GradientLog:
         """The program applied `op` to these gradients. Each operand is a `Value` or a number."""
         values = [operand for operand in operands if isinstance(operand, Value)]
         number = next((operand for operand in operands if type(operand) in (int, float)), None)
+        self._note_edit(leaves, site)
         if op in optable.CLAMPS or (
             op in optable.RESCALINGS and self._follows_norm(operands, site)
         ):
@@ -69,6 +72,12 @@ class GradientLog:
             self.masks.update(dict.fromkeys(leaves, site))
         elif op == optable.UNSCALE or op in optable.RESCALINGS:
             self.tell(self.ledger.unscaled, leaves)
+
+    def _note_edit(self, leaves: list[Leaf], site: Site) -> None:
+        """If ranks edit averaged gradients, they have to do it alike."""
+        if self._trace.replication.wrappers:
+            kind: SuspectKind = "clipped" if site.library else "edited"
+            self._trace.replication.suspect(kind, site, self._trace.step, bits(leaves))
 
     def _follows_norm(self, operands: list[Any], site: Site) -> bool:
         """Is the factor computed from the gradients themselves, as that of a clipping is?"""
