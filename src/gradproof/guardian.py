@@ -29,6 +29,11 @@ OnNews = Callable[[list[Finding], Report], None]
 class FailFast(GradientError):
     """Raised into the program by a guard that was asked to stop it at the first error."""
 
+    def __str__(self) -> str:
+        """One line, since the finding itself has just been shown."""
+        first = next(each for each in self.report.findings if each.severity == "error")
+        return f"{first.rule} at {first.location}: {first.message}"
+
 
 def print_news(findings: list[Finding], report: Report) -> None:
     for finding in findings:
@@ -68,6 +73,12 @@ class Guard(Watcher):
         if self._report is None and self._context.asleep:
             self._context.safely(self._lookout.last_look, error)
         super().stop(None if isinstance(error, FailFast) else error)
+
+    def so_far(self) -> Report | None:
+        """What has been judged, with no wait for the device. None during the first steps."""
+        if self._chronicle.first is None:
+            return None
+        return self._settings.apply(self._chronicle.report(self._trace))
 
     def _deliver(self, report: Report) -> None:
         self._tell(report)

@@ -91,6 +91,12 @@ def _add_script(run: argparse.ArgumentParser) -> None:
         "--keep-going", action="store_true", help="report, then let the script run on unwatched"
     )
     group.add_argument(
+        "--guard", action="store_true", help="after those steps, check the whole run cheaply"
+    )
+    group.add_argument(
+        "--fail-fast", action="store_true", help="guard, and stop the script at the first error"
+    )
+    group.add_argument(
         "--eager", action="store_true", help="turn torch.compile off, to see inside compiled code"
     )
     group.add_argument(

@@ -101,12 +101,18 @@ class RunCommand:
 
 
 def _plan(options: Namespace, settings: config.Settings) -> Plan:
-    if options.keep_going and (options.fix or options.diff):
-        raise CommandError("--fix and --diff run only the first steps: drop --keep-going")
+    guard = options.guard or options.fail_fast
+    goes_on = "--fail-fast" if options.fail_fast else "--guard" if guard else "--keep-going"
+    if (guard or options.keep_going) and (options.fix or options.diff):
+        raise CommandError(f"--fix and --diff run only the first steps: drop {goes_on}")
+    if guard and options.prove:
+        raise CommandError(f"--prove settles the cuts of the first steps: drop {goes_on}")
     return Plan(
         steps=options.steps or settings.steps or config.DEFAULT_STEPS,
         settings=settings,
-        keep_going=options.keep_going,
+        keep_going=options.keep_going or guard,
+        guard=guard,
+        fail_fast=options.fail_fast,
         eager=options.eager,
         prove=options.prove,
         terms=options.terms,

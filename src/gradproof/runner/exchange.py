@@ -59,6 +59,7 @@ class Plan:
     prove: bool = False
     terms: bool = False
     guard: bool = False  # only with `keep_going`
+    fail_fast: bool = False  # only with `guard`
     probe: Probe | None = None
     sources: dict[str, bytes] = field(default_factory=dict)  # run in place of these files
 
@@ -96,6 +97,8 @@ class Record:
     training_began: float | None = None
     progress: str = ""
     report: Report | None = None
+    is_interim: bool = False  # a guard will replace that report
+    has_failed_fast: bool = False
     has_seen_enough: bool = False  # it made its report before the script ended
     error: str | None = None
     broken_off: str | None = None
@@ -109,6 +112,10 @@ class Record:
     @property
     def trains(self) -> bool:
         return self.training_began is not None
+
+    @property
+    def has_reported(self) -> bool:
+        return self.report is not None and not self.is_interim
 
 
 class Exchange:

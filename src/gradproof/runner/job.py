@@ -59,10 +59,12 @@ class Job:
     def __exit__(self, *exception: object) -> None:
         if not self._is_settled:  # we have failed
             if self._plan.keep_going:
-                self.wait(lambda: self.exit_code is not None)
-            elif not self.was_stopped:
-                self._processes.kill([])
-            self.undo_files()
+                while self._processes.exit_code is None:  # it would die with us
+                    time.sleep(0.1)
+            else:
+                if not self.was_stopped:
+                    self._processes.kill([])
+                self.undo_files()
         self._processes.close()
         shutil.rmtree(self._exchange.folder, ignore_errors=True)
 

@@ -73,9 +73,9 @@ def _incomplete(records: list[Record]) -> str | None:
     reasons += [record.report.incomplete for record in records if record.report]
     reasons += [
         f"{'a process' if record.rank is None else f'rank {record.rank}'} ended in mid-training "
-        "without a report"
+        "without a final report"
         for record in records
-        if record.report is None
+        if not record.has_reported
     ]
     return next(filter(None, reasons), None)
 

@@ -55,6 +55,9 @@ def report_of(outcomes: list[Outcome], settings: Settings) -> Report:
     report = merge(records_of(outcomes), settings)
     failures = [report.script_error, *(outcome.failure for outcome in outcomes)]
     interruption = next(filter(None, (outcome.interruption for outcome in outcomes)), None)
+    if stopped := [record for record in records_of(outcomes) if record.has_failed_fast]:
+        # How the other ranks and the launcher then ended is no news.
+        failures, interruption = [first_error(stopped)], "--fail-fast stopped the run there"
     return replace(
         report,
         script_error=next(filter(None, failures), None),

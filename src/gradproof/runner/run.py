@@ -26,6 +26,7 @@ from gradproof.runner.trials import Trials
 
 _FOR_THIS_RANK = 120.0  # seconds without news, once another rank is ready
 _AFTER_FAILURE = 3.0  # seconds to notice by itself that another rank has gone
+_FOR_ECHOES = 2.0  # seconds for all ranks to tell of a NaN, before one of them is blamed
 _FAILED = 3  # the exit code of a rank that fails while others go on
 _STILL_GOING = "the run was still going when this was written"
 
@@ -94,7 +95,7 @@ class _Run:
         report = report_of(outcomes, self._plan.settings)
         is_final = all(outcome.is_over for outcome in present) or _must_leave(own)
         if self._plan.guard:
-            self._audience.update(replace(report, incomplete=report.incomplete or _STILL_GOING))
+            self._audience.update(replace(report, incomplete=_STILL_GOING))
         for failure in (failure for outcome in present for failure in outcome.not_restored):
             self._audience.warn(f"could not put back {failure}")
         if is_final and own.is_over:  # a trial can't be undone while the real run writes
@@ -166,6 +167,8 @@ class _WholeRun(_Run):
         job = self._job
         while True:
             job.wait(lambda: self._state() != self._told or self._ranks.is_called())
+            if self._plan.guard and any(record.world > 1 for record in job.records):
+                job.wait(job.has_ended, _FOR_ECHOES)
             self._told = is_ready, is_over, _ = self._state()
             outcome = replace(Outcome.of(job, self._signal), is_ready=is_ready, is_over=is_over)
             code, is_final = self._share(outcome, self._ranks.call)
@@ -183,8 +186,9 @@ class _WholeRun(_Run):
             if not self._plan.guard:
                 job.release()
         reports = [record.report for record in job.records if record.report and self._plan.guard]
-        found = {(f.rule, f.fails, f.location) for report in reports for f in report.findings}
-        return self._is_ready, job.has_ended(), frozenset(found)
+        found = [(f.rule, f.fails, f.location) for report in reports for f in report.findings]
+        reached = [report.steps for report in reports if self._ranks.rank == 0]
+        return self._is_ready, job.has_ended(), frozenset([*found, *reached])
 
 
 def _must_leave(outcome: Outcome) -> bool:

@@ -126,10 +126,19 @@ class Agent:
         return load_data
 
     def progressed(self, text: str) -> None:
-        self.endings.stepped()
+        self.endings.stepped(is_early=True)
         self.endings.arm()
         self._record.training_began = self._record.training_began or time.time()
         self._record.progress = text
+        self._locate()
+        self._publish()
+
+    def went_on(self) -> None:
+        self.endings.stepped(is_early=False)
+
+    def has_news(self) -> None:
+        flush_streams()  # what the script has printed comes before the report
+        self._record.training_began = self._record.training_began or time.time()
         self._locate()
         self._publish()
 
@@ -138,10 +147,8 @@ class Agent:
         deadline = time.monotonic() + _LONGEST_SAVE
         while self._writers.saving - {threading.get_ident()} and time.monotonic() < deadline:
             time.sleep(0.02)
-        flush_streams()  # what the script has printed comes before the report
         self._record.has_seen_enough = True
-        self._record.training_began = self._record.training_began or time.time()
-        self._publish()
+        self.has_news()
         while not (self._plan.keep_going or self._exchange.was_given("go-on")):
             if self._exchange.was_given("stop") or not is_running(self._supervisor):
                 break
@@ -163,14 +170,15 @@ class Agent:
         if self._stopper.has_begun:
             self._stopper.park()
         record, endings = self._record, self.endings
-        record.error = endings.failure
+        is_ours = record.has_failed_fast and type(endings.error).__module__.startswith("gradproof.")
+        record.error = None if is_ours else endings.failure
         if not record.has_seen_enough:
             record.broken_off = endings.broken_off
         self._report(is_abrupt=bool(endings.failure or endings.broken_off))
 
     def _report(self, is_abrupt: bool) -> None:
         record = self._record
-        if record.report is None and self._observer is not None:
+        if not record.has_reported and self._observer is not None:
             with suppress(FileNotFoundError):  # the run is over
                 others = [each for each in self._exchange.records() if each.pid != record.pid]
                 is_alone = not any(each.trains and each.rank == record.rank for each in others)
@@ -184,7 +192,7 @@ class Agent:
         record.attempt = placement.attempt
 
     def _publish(self) -> None:
-        with suppress(FileNotFoundError):  # the run is over, and this process has outlived it
+        with suppress(OSError):  # the run is over, or its disk is full; the script must not notice
             if not self._is_silent:
                 self._exchange.write(self._record)
 

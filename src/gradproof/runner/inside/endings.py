@@ -69,8 +69,10 @@ class Endings:
         self._is_armed = False
         self._signal(signal.SIGTERM, self._handler)
 
-    def stepped(self) -> None:
-        self._lines = {frame.f_code: line for frame, line in traceback.walk_stack(sys._getframe())}
+    def stepped(self, is_early: bool) -> None:
+        """After the first steps, an exit is one of the usual ways for a training loop to end."""
+        stack = traceback.walk_stack(sys._getframe()) if is_early else ()
+        self._lines = {frame.f_code: line for frame, line in stack}
         self._thread = threading.get_ident()
         self._crash = None
         self.forget_exit()

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from gradproof.analysis.causes import is_ignored
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.ranks.export import replica_of
 from gradproof.analysis.rules.graph_cut import doubts
-from gradproof.report import Report
+from gradproof.guardian import Guard
+from gradproof.report import Finding, Report
 from gradproof.runner.exchange import Doubt, Place, Plan, Probe, Reading, Record
 from gradproof.runner.inside.perturb import Perturbation
 from gradproof.watcher import Watcher
 
+_SHORTEST_PAUSE = 5.0  # seconds between a guard's reports; later, a tenth of the time so far
 _GOES_ON = "the size of the loss terms: measuring could change a program that goes on"
 
 
@@ -22,13 +25,17 @@ class Listener(Protocol):
 
     def progressed(self, text: str) -> None: ...
 
+    def went_on(self) -> None: ...
+
+    def has_news(self) -> None: ...
+
     def has_seen_enough(self) -> None: ...
 
 
 def observe(plan: Plan, record: Record, listener: Listener) -> Watching | Probing:
     if plan.probe is not None:
         return Probing(plan.probe, record, listener)
-    return Watching(plan, record, listener)
+    return (Guarding if plan.guard else Watching)(plan, record, listener)
 
 
 class Watching:
@@ -37,10 +44,10 @@ class Watching:
     def __init__(self, plan: Plan, record: Record, listener: Listener) -> None:
         self._plan, self._record, self._listener = plan, record, listener
         self._is_finishing = False
-        self._watcher = Watcher(
-            plan.steps,
-            self._stepped,
-            self._reported,
+        self._watcher = self._new_watcher(
+            steps=plan.steps,
+            on_step=self._stepped,
+            on_report=self._reported,
             eager=plan.eager,
             settings=plan.settings,
             on_wait=listener.progressed,
@@ -50,6 +57,9 @@ class Watching:
         if plan.terms and not plan.keep_going:
             self._watcher._session.measure_terms(plan.steps)
         self._watcher.start()
+
+    def _new_watcher(self, **arguments: Any) -> Watcher:
+        return Watcher(**arguments)
 
     def finish(self, error: BaseException | None, is_abrupt: bool, is_alone: bool) -> None:
         """The process ends before the watcher has had enough."""
@@ -64,6 +74,11 @@ class Watching:
             self._listener.progressed(f"step {step} of {self._plan.steps}")
 
     def _reported(self, report: Report) -> None:
+        self._keep(report)
+        if not self._is_finishing:
+            self._listener.has_seen_enough()
+
+    def _keep(self, report: Report) -> None:
         if self._plan.terms and self._plan.keep_going:
             report = replace(report, unobserved=[*report.unobserved, _GOES_ON])
         self._record.report = report
@@ -77,8 +92,40 @@ class Watching:
                 for site, finding in doubts(Analysis(self._watcher._trace), report.findings)
                 if not is_ignored(finding)
             ]
-        if not self._is_finishing:
-            self._listener.has_seen_enough()
+
+
+class Guarding(Watching):
+    """The same for a whole run. What is known so far is put there too, in case of a kill."""
+
+    def _new_watcher(self, **arguments: Any) -> Watcher:
+        self._first_told = self._due = 0.0
+        self._guard = Guard(**arguments, fail_fast=self._plan.fail_fast, on_news=self._found)
+        return self._guard
+
+    def _stepped(self, step: int) -> None:
+        super()._stepped(step)
+        if step >= self._plan.steps:
+            self._listener.went_on()
+            if time.monotonic() >= self._due:
+                self._guard._session.context.safely(self._tell_so_far)
+
+    def _tell_so_far(self) -> None:
+        if (report := self._guard.so_far()) is not None:
+            self._found([], report)
+            now = time.monotonic()
+            self._first_told = self._first_told or now
+            self._due = now + max(_SHORTEST_PAUSE, (now - self._first_told) / 10)
+
+    def _found(self, news: list[Finding], report: Report) -> None:
+        self._record.is_interim = True
+        self._guard._session.context.safely(self._keep, report)
+        self._listener.has_news()
+
+    def _reported(self, report: Report) -> None:
+        has_error = any(finding.severity == "error" for finding in report.findings)
+        self._record.has_failed_fast = self._plan.fail_fast and has_error and not self._is_finishing
+        self._record.is_interim = False
+        super()._reported(report)
 
 
 class Probing:
