@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gradproof.source import syntax
-from gradproof.source.sites import Site
+from gradproof.source.sites import Instruction, Site
 
 # A call whose result flows on, ".name" for an attribute, or the name of a shared variable.
 Channel = ast.AST | str
@@ -94,13 +94,23 @@ def outlets(site: Site) -> Outlets:
         if instruction not in inside:  # a library's names mean nothing in the user's code
             channels |= _shared_stores(scope, channels)
         enters_unseen |= any(
-            isinstance(call, ast.Call)
-            and syntax.called_name(call).endswith("Tensor")
-            and not channels.isdisjoint(inlets(call.args) | {call})
-            for call in syntax.nodes_in(scope)
+            not channels.isdisjoint(inlets(call.args) | {call}) for call in _unseen_builders(scope)
         )
         previous = scope
     return Outlets(frozenset(channels), enters_unseen)
+
+
+@lru_cache(maxsize=4096)
+def builds_from_arguments(instruction: Instruction) -> bool:
+    """Does the function around it hand what it is given to `torch.FloatTensor` or the like?"""
+    node = syntax.node_at(instruction)
+    calls = _unseen_builders(syntax.scope_of(node)) if node else []
+    return any(CALLER in inlets(call.args) for call in calls)
+
+
+def _unseen_builders(scope: syntax.Scope) -> list[ast.Call]:
+    calls = (node for node in syntax.nodes_in(scope) if isinstance(node, ast.Call))
+    return [call for call in calls if syntax.called_name(call).endswith("Tensor")]
 
 
 def _returns(scope: syntax.Scope, channels: set[Channel]) -> bool:

@@ -6,7 +6,6 @@ import math
 
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import CutUse, Role, consumers_of, has_weights
-from gradproof.source import files
 from gradproof.trace import optable
 from gradproof.trace.records import STATED, Cut, CutKind
 
@@ -22,8 +21,8 @@ def dead_terms(entries: list[CutUse], all_entries: list[CutUse]) -> list[CutUse]
 
 def _is_support(cut: Cut) -> bool:
     """A flat density, such as a uniform prior, depends on the value only through its bounds."""
-    frames = (each for each in cut.site.library if not files.is_third_party(each.file))
-    return cut.kind is CutKind.DISCRETE and any(each.function == "log_prob" for each in frames)
+    in_density = any(frame.function == "log_prob" for frame in cut.site.library)
+    return in_density and cut.kind is CutKind.DISCRETE
 
 
 def _is_log_ratio(entry: CutUse) -> bool:

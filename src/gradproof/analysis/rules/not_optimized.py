@@ -128,9 +128,7 @@ def _reason(analysis: Analysis, leaf: Leaf) -> tuple[str, object] | None:
         is_layer = leaf.is_parameter and not leaf.loaded and not leaf.grad_read
         return ("rebuilt", leaf.made and leaf.made.instruction) if is_layer and leaf.made else None
     if (computed := trace.long_lived.get(leaf.bit)) is not None:
-        if leaf.unregistered_attribute or (
-            leaf.made and computed.site.location.line == leaf.made.location.line
-        ):
+        if leaf.unregistered_attribute or (leaf.made and leaf.model is None):
             return "non-leaf", computed.site.instruction
     if not leaf.is_parameter and not _is_weight(analysis, leaf):
         return None

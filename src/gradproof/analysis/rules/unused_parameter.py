@@ -48,7 +48,7 @@ from collections.abc import Iterator
 from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.blocking_cuts import starving_cuts, teachers
-from gradproof.analysis.evidence.places import also, at, inside_library
+from gradproof.analysis.evidence.places import also, at, inside_library, same_statement
 from gradproof.analysis.evidence.unrun_calls import has_unrun_call
 from gradproof.report import Related
 from gradproof.source import readers
@@ -121,8 +121,8 @@ def _claim(analysis: Analysis, leaves: list[Leaf], defined: Instruction | None) 
 def _place(
     analysis: Analysis, leaves: list[Leaf], defined: Instruction | None, dropped: Site | None
 ) -> tuple[Location, str, list[Related]]:
-    called = {at(leaf.first_use).line for leaf in leaves if leaf.first_use}
-    if dropped is not None and (defined is None or at(dropped).line in called):
+    called = {same_statement(leaf.first_use) for leaf in leaves if leaf.first_use}
+    if dropped is not None and (defined is None or same_statement(dropped) in called):
         sites = filter(None, (dropped, leaves[0].first_call))
         related = next((inside_library(site) for site in sites if site.third_party), [])
         return (

@@ -55,9 +55,11 @@ class Escapes:
             if len(self._floats) > _MOST_OBJECTS:
                 del self._floats[next(iter(self._floats))]
 
-    def take_unseen(self) -> tuple[Cut, ...]:
+    def take_unseen(self, site: Site) -> tuple[Cut, ...]:
         """The cuts of a tensor that appeared from nowhere, as `torch.FloatTensor` makes them."""
         cuts, self._entering_unseen = self._entering_unseen, ()
+        if not cuts and self._recent and dataflow.builds_from_arguments(site.instruction):
+            return self.guesses()
         return cuts
 
     def guesses(self) -> tuple[Cut, ...]:

@@ -148,7 +148,7 @@ class Recorder:
     def _adopt(self, tensor: torch.Tensor, site: Site, frame: FrameType) -> Value:
         if isinstance(tensor, torch.nn.Parameter):
             return self.registry.adopt(tensor, site)
-        cuts = self.escapes.take_unseen() if grad_fn(tensor) is None else ()
+        cuts = self.escapes.take_unseen(site) if grad_fn(tensor) is None else ()
         value = self.registry.adopt(tensor, site, cuts)
         is_explained = self.has_looked_away or self.repeats.is_skipping or self.trace.compiled
         if value.op == optable.UNSEEN and not is_explained:
@@ -342,7 +342,7 @@ class Recorder:
             value, inputs, output if value.op in optable.SINGULAR else None
         )
         if call.op.constructs and type(call.args[0] if call.args else None).__module__ == "numpy":
-            self.writes.share(output, call.site)
+            self.writes.share(output, self.sites.deep(call.frame))
 
     def _cut(self, value: Value, call: Call, output: torch.Tensor, inputs: list[Value]) -> None:
         """The constant was computed from values that are, or were, in a graph."""

@@ -121,7 +121,7 @@ class Names:
         entry = self._registry.entries.get(id(tensor))
         value = entry.value if entry else self._registry.adopt(tensor, site)
         behind = list(itertools.islice(self._registry.trace.each(value.leaves), 2))
-        if len(behind) == 1 and not behind[0].name:
+        if len(behind) == 1 and behind[0].model is None:
             self._name(behind[0], model, name, holder)
 
     def _name(self, leaf: Leaf, model: Model, name: str, holder: str) -> None:
