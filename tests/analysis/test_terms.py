@@ -136,6 +136,20 @@ def test_a_generators_loss_does_not_train_the_critic():
     ]
 
 
+def test_nor_does_it_when_it_is_cut_off_from_the_generator():
+    nets = nn.ModuleDict({"maker": nn.Linear(4, 4), "critic": nn.Linear(4, 1)})
+    maker, critic = (torch.optim.SGD(net.parameters(), lr=0.01) for net in nets.values())
+    with gradproof.watch() as watched:
+        for _ in range(2):
+            fake = nets.maker(torch.randn(8, 4)).detach()
+            critic.zero_grad()
+            nets.critic(fake).var().backward()
+            critic.step()
+            (-nets.critic(fake).mean()).backward()
+            maker.step()
+    assert [modules for _, modules in listed(watched.report)] == ["critic", ""]
+
+
 def test_one_loss_is_one_term_from_whichever_line_it_is_backpropagated():
     model = nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import linecache
 import re
+from dataclasses import replace
 
 from gradproof.report import Edit
 from gradproof.source import syntax
@@ -12,11 +13,15 @@ from gradproof.source.location import Location, span
 from gradproof.source.sites import Instruction, Site
 from gradproof.trace import optable
 from gradproof.trace.records import Broadcast, Cut, CutKind
+from gradproof.trace.training import Leaf
 
 _MATH = "exp expm1 log log1p log2 log10 sqrt sin cos tan tanh sinh cosh asin acos atan erf".split()
-_IN_TORCH = (CutKind.SAMPLE, CutKind.GRAD)  # cuts that a library frame makes for the user's call
+# Cuts that a library frame makes for the user's call.
+_IN_TORCH = (CutKind.SAMPLE, CutKind.GRAD, CutKind.FUNCTION)
 _CUTS_AGAIN = re.compile("[tT]ensor$|^Variable$|^Parameter$")
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+_OPERATORS |= {ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^", ast.Mod: "%"}
+_CASTS = ("to", "type", "cuda", "cpu", "float", "double", "half", "bfloat16")
 _ATOMS = ast.Name | ast.Attribute | ast.Call | ast.Subscript | ast.Constant
 
 
@@ -75,6 +80,15 @@ def for_cut(cut: Cut) -> list[Edit]:
         return source.replace(node.func, source.text(node.func).removesuffix("sample") + "rsample")
     if cut.kind is CutKind.GRAD and name == "grad":
         return _create_graph(source, node)
+    return switch(cut.site.instruction, "use_reentrant", False)
+
+
+def switch(instruction: Instruction, name: str, value: bool) -> list[Edit]:
+    """Turn a flag round, if the call spells it out."""
+    source = _Source(instruction)
+    for keyword in getattr(source.node, "keywords", ()):
+        if keyword.arg == name and getattr(keyword.value, "value", None) is (not value):
+            return source.replace(keyword.value, str(value))
     return []
 
 
@@ -161,9 +175,43 @@ def out_of_place(instruction: Instruction, of_view: bool) -> list[Edit]:
                 return []  # the write was the point
             text = f"{name} = {name} {_OPERATORS[type(operator)]} {source.operand(value)}"
             return source.replace(source.node, text)
-        case ast.Call(keywords=keywords):
-            flags = [keyword.value for keyword in keywords if keyword.arg == "inplace"]
-            return source.replace(flags[0], "False") if flags else []
+    return switch(instruction, "inplace", False)
+
+
+def in_place(instruction: Instruction) -> list[Edit]:
+    """`p = p - step` to `p -= step`, in a `with` block, which may be what allows that."""
+    source = _Source(instruction)
+    statement = syntax.statement_of(source.node)
+    match statement:
+        case ast.Assign(
+            [ast.Name(name)], ast.BinOp(ast.Name(old), ast.Add() | ast.Sub() as op, step)
+        ):
+            if name == old and any(isinstance(n, ast.With) for n in syntax.ancestors(statement)):
+                return source.replace(
+                    statement, f"{name} {_OPERATORS[type(op)]}= {source.text(step)}"
+                )
+    return []
+
+
+def cast_first(instruction: Instruction) -> list[Edit]:
+    """`nn.Parameter(x).to(device)` to `nn.Parameter(x.to(device))`."""
+    source = _Source(instruction)
+    match source.node:
+        case ast.Call(ast.Attribute(ast.Call(maker, [values], []) as made, cast)) as whole:
+            if cast in _CASTS and syntax.called_name(made) == "Parameter":
+                _, is_plain, call = source.text(whole).partition(source.text(made) + ".")
+                text = f"{source.text(maker)}({source.operand(values)}.{call})"
+                return source.replace(whole, text if is_plain else None)
+    return []
+
+
+def call_backward(step: Site) -> list[Edit]:
+    """A statement `loss.backward` beside the step gets its parentheses."""
+    source = _Source(step.instruction)
+    for node in syntax.nodes_in(syntax.scope_of(source.node)) if source.node else ():
+        match node:
+            case ast.Expr(ast.Attribute(_, "backward") as method):
+                return source.replace(method, f"{source.text(method)}()")
     return []
 
 
@@ -176,15 +224,22 @@ def _is_read_again(name: str, statement: ast.stmt) -> bool:
     )
 
 
-def module_container(instruction: Instruction, value: ast.expr, of_modules: bool) -> list[Edit]:
-    """A plain list or dict to the container that registers what it holds."""
+def register(instruction: Instruction, value: ast.expr, leaf: Leaf) -> list[Edit]:
+    """Wrap a plain tensor, list or dict in what a module registers."""
     source = _Source(instruction)
     kinds = {ast.List: "List", ast.ListComp: "List", ast.Dict: "Dict", ast.DictComp: "Dict"}
     nn = source.imported("torch.nn")
-    if nn is None or type(value) not in kinds:
+    if nn is None or leaf.made is None:
         return []
-    container = ("Module" if of_modules else "Parameter") + kinds[type(value)]
-    return source.replace(value, f"{nn}.{container}({source.text(value)})")
+    if leaf.is_parameter and type(value) in kinds:
+        wrapper = ("Module" if leaf.made.within("/nn/modules/") else "Parameter") + kinds[
+            type(value)
+        ]
+    elif not leaf.is_parameter and value is syntax.node_at(leaf.made.instruction):
+        wrapper = "Parameter"
+    else:
+        return []
+    return source.replace(value, f"{nn}.{wrapper}({source.text(value)})")
 
 
 def for_broadcast(found: Broadcast) -> list[Edit]:
@@ -211,14 +266,16 @@ def _statement(site: Site) -> ast.stmt | None:
     if site.third_party or not isinstance(statement, ast.Expr | ast.Assign):
         return None
     where = syntax.locate(statement, site.instruction.file)
-    return None if where.source[: where.column - 1].strip() else statement
+    rest = where.source.rpartition("\n")[2][where.end_column - 1 :].strip()
+    return None if where.source[: where.column - 1].strip() or rest[:1] not in "#" else statement
 
 
 def _beside(site: Site, statement: ast.stmt, before: str = "", after: str = "") -> list[Edit]:
-    source = _Source(site.instruction)
-    where = syntax.locate(statement, source.file)
-    lines = filter(None, (before, syntax.text_of(statement, source.file), after))
-    return source.replace(statement, f"\n{where.source[: where.column - 1]}".join(lines))
+    """The statement keeps its comment."""
+    where = syntax.locate(statement, site.instruction.file)
+    indent, text = where.source[: where.column - 1], where.source[where.column - 1 :]
+    with_comment = replace(where, end_column=len(where.source.rpartition("\n")[2]) + 1)
+    return [Edit(with_comment, f"\n{indent}".join(filter(None, (before, text, after))))]
 
 
 def _stepped(site: Site) -> tuple[str, str] | None:
@@ -253,7 +310,7 @@ def move(site: Site, before: Site | None = None, after: Site | None = None) -> l
     if moved.lineno != moved.end_lineno or (before and before.within("/amp/")):
         return []
     where = syntax.locate(moved, site.instruction.file)
-    text = syntax.text_of(moved, where.file)
+    text = where.source.strip()
     whole_line = span(where.file, where.line, 0, where.line + 1, 0)
     placed = _beside(target, fixed, text if before else "", text if after else "")
     return sorted([Edit(whole_line, ""), *placed], key=lambda edit: edit.location.line)

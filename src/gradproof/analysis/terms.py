@@ -142,11 +142,12 @@ def _collect(analysis: Analysis) -> list[_Term]:
     for backward in passes:
         used[backward.site] = used.get(backward.site, 0) | backward.used
     optimized = union(optimizer.leaves for optimizer in analysis.stepped)
+    idle = union(each.leaves for each in analysis.stepped if not each.leaves & union(used.values()))
     found: dict[tuple[int, Key], _Term] = {}
     for backward in passes:
         # A generator's loss passes through the critic, whose optimizer never sees that gradient.
         fed = (each.leaves for each in analysis.stepped if each.leaves & used[backward.site])
-        audience = union(fed) or optimized
+        audience = union(fed) or idle or optimized
         for summand in summands_of(backward):
             term = found.setdefault((audience, summand.key), _Term(summand, audience))
             term.leaves |= summand.value.leaves & backward.reached & (audience | ~optimized)

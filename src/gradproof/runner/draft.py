@@ -86,7 +86,7 @@ def _read(path: str) -> bytes:
 def _apply(edits: list[Edit], source: bytes) -> bytes:
     encoding, _ = tokenize.detect_encoding(io.BytesIO(source).readline)
     text = source.decode(encoding)
-    lines = _LINE.findall(text)
+    lines = [*_LINE.findall(text), ""]  # an edit may end after the last line
     newline = next(iter(re.findall(r"\r\n|\r|\n", text)), "\n")
 
     def offset(line: int, column: int) -> int:

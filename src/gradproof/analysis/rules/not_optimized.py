@@ -186,10 +186,11 @@ def _origin(analysis: Analysis, leaf: Leaf) -> Site:
 
 
 def _rebound(analysis: Analysis, leaves: list[Leaf]) -> Claim:
-    where = at(leaves[0].lost_update or _origin(analysis, leaves[0]))
+    site = leaves[0].lost_update or _origin(analysis, leaves[0])
     label = "makes a new tensor, and the model keeps the old one"
     fix = "update in place, under torch.no_grad(): p -= rate * p.grad"
-    return _claim(leaves, "error", where, label, fix, also("it was made", leaves[0].made))
+    made = also("it was made", leaves[0].made)
+    return _claim(leaves, "error", at(site), label, fix, made, fixes.in_place(site.instruction))
 
 
 def _successor(analysis: Analysis, leaves: list[Leaf]) -> Claim:
@@ -213,8 +214,9 @@ def _rebuilt(analysis: Analysis, leaves: list[Leaf]) -> Claim:
 
 
 def _non_leaf(analysis: Analysis, leaves: list[Leaf]) -> Claim:
-    where = at(analysis.trace.long_lived[leaves[0].bit].site)
-    return _claim(leaves, "error", where, _NON_LEAF_LABEL, _NON_LEAF_FIX)
+    site = analysis.trace.long_lived[leaves[0].bit].site
+    edits = fixes.cast_first(site.instruction)
+    return _claim(leaves, "error", at(site), _NON_LEAF_LABEL, _NON_LEAF_FIX, edits=edits)
 
 
 _NON_LEAF_LABEL = "the result is computed from a leaf, so it is not one"
@@ -250,8 +252,7 @@ def _hidden(analysis: Analysis, leaves: list[Leaf]) -> Claim:
             ):
                 if isinstance(each.targets[0], ast.Attribute) and not changes:
                     where = at(syntax.locate(each.value, instruction.file))
-                    of_modules = bool(first.made and first.made.within("/nn/modules/"))
-                    changes = fixes.module_container(instruction, each.value, of_modules)
+                    changes = fixes.register(instruction, each.value, first)
     label, fix = "a plain tensor is not among a module's parameters", "wrap it in nn.Parameter"
     if first.is_parameter:
         label = f"`.parameters()` does not look inside {first.unregistered_attribute}"

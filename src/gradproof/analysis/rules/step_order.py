@@ -177,9 +177,11 @@ def _finds_nothing(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) 
             yield _error(switch, leaves, _FINDS_NOTHING, label, fix, also("the step is", site))
         elif trace.last_forward and not trace.failed_backward:
             fix = "call loss.backward(), with its parentheses, before the step"
-            yield _error(site, leaves, _FINDS_NOTHING, "no backward has run", fix, [])
+            claim = _error(site, leaves, _FINDS_NOTHING, "no backward has run", fix, [])
+            claim.edits = fixes.call_backward(site)
+            yield claim
     elif thrown_away:
-        yield _cleared_too_soon(thrown_away, steps, leaves)
+        yield _cleared_too_soon(analysis, thrown_away, steps, leaves)
     elif all(leaf.differentiated for leaf in trace.each(leaves)):
         fix = "call backward(), or assign what autograd.grad returns to each .grad"
         yield _error(site, leaves, _FINDS_NOTHING, "autograd.grad fills no .grad", fix, [])
@@ -193,12 +195,17 @@ def _finds_nothing(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) 
         )
 
 
-def _cleared_too_soon(thrown_away: list[Leaf], steps: list[Step], leaves: int) -> Claim:
+def _cleared_too_soon(
+    analysis: Analysis, thrown_away: list[Leaf], steps: list[Step], leaves: int
+) -> Claim:
     cleared = next((leaf.cleared_at for leaf in thrown_away if leaf.cleared_at), None)
     site, fix = steps[0].site, "use the order zero_grad(), backward(), step()"
     if cleared is None or all(step.early for step in steps):
         related = also("the gradient is cleared unused", cleared)
-        return _error(site, leaves, _FINDS_NOTHING, "comes before backward", fix, related)
+        claim = _error(site, leaves, _FINDS_NOTHING, "comes before backward", fix, related)
+        passes = {b.site for b in analysis.trace.backwards if b.reached & leaves}
+        claim.edits = fixes.move(site, after=passes.pop()) if len(passes) == 1 else []
+        return claim
     label, related = "clears the gradients before the step", also("the step is", site)
     claim = _error(cleared, leaves, _FINDS_NOTHING, label, fix, related)
     claim.edits = fixes.move(cleared, after=site)

@@ -63,6 +63,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from gradproof.analysis import fixes
 from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.crossings import one_way_crossings
@@ -101,6 +102,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
                 related=inside_library(recomputed.site)
                 + also("the first saved value that differs is used", recomputed.first),
                 details=[f"the two differ by {recomputed.difference:.0%}"],
+                edits=fixes.switch(recomputed.site.instruction, "preserve_rng_state", True),
                 step=recomputed.step,
                 stands_alone=True,
             )
