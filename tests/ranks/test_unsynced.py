@@ -314,6 +314,31 @@ CORRECT = {
             if rank == 0:
                 train(probe, own, 1)
         """,
+    "rank 0 tries some steps before wrapping": """
+        net = Net()
+        if rank == 0:
+            train(net, sgd(net), 2)
+        model = DDP(net)
+        train(model, sgd(model))
+        """,
+    "sharpness-aware steps, climbing each rank's own gradient": """
+        model = DDP(Net())
+        optimizer = sgd(model)
+        for _ in range(12):
+            optimizer.zero_grad()
+            with model.no_sync():
+                error(model(batch())).backward()
+            climbs = [(p, 0.05 * p.grad) for p in model.parameters()]
+            with torch.no_grad():
+                for p, climb in climbs:
+                    p.add_(climb)
+            optimizer.zero_grad()
+            error(model(batch())).backward()
+            with torch.no_grad():
+                for p, climb in climbs:
+                    p.sub_(climb)
+            optimizer.step()
+        """,
     "a head that each rank uses on its own steps": """
         class Routed(Net):
             def forward(self, x, uses_head):

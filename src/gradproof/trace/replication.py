@@ -94,7 +94,9 @@ class Series:
     """The looks at one optimizer, and at those that are made in its place."""
 
     site: Site  # of its step
+    wrapper: Wrapper | None  # of its first parameter
     steps: int = 0
+    held: int = 0  # its leaves, as a set
     leaves: list[Leaf] = field(default_factory=list)  # in the order of the marks; it only grows
     looks: list[Look] = field(default_factory=list)
 
@@ -134,7 +136,7 @@ class Replication:
     rank: int = 0
     world: int = 1
     wrappers: list[Wrapper] = field(default_factory=list)
-    series: list[Series] = field(default_factory=list)
+    series: dict[Leaf, Series] = field(default_factory=dict)  # by the first parameter
     suspects: dict[tuple[SuspectKind, Site], Suspicion] = field(default_factory=dict)
     returned: dict[Site, Returned] = field(default_factory=dict)
     has_crossings: bool = False

@@ -108,7 +108,7 @@ def _with_equal_gradients(course: Course) -> Blame:
     if not course.parting:
         return Blame("start", "error", written or made, apart)
     for moment in course.moments[course.parting - 1 : course.parting + 1]:
-        if any(look.rates != moment.looks[0].rates for look in moment.looks):
+        if moment.rates_differ:
             return Blame("rates", "error", first.stepper.location, moment.step)
     if written is not None:
         return Blame("written", "error", written, apart)

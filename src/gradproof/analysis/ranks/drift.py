@@ -10,9 +10,11 @@ from typing import NamedTuple
 from gradproof.analysis.ranks.replica import Group, Replica, Stepper, Suspect, Weight
 from gradproof.trace.replication import Look, Mark, Sketch, SuspectKind, unpack
 
-# Unlike devices, and sums in another order, leave replicas this far apart.
-_WEIGHT_ROUND_OFF = 1e-5
+# Unlike devices, or a change that each rank makes and takes back, leave replicas this far apart.
+_WEIGHT_ROUND_OFF = 1e-3
 _GRADIENT_ROUND_OFF = 1e-2
+
+Seen = dict[int, tuple[Look, Mark]]  # one parameter on one rank, by the count of the look
 
 
 class Copy(NamedTuple):
@@ -48,6 +50,10 @@ class Moment(NamedTuple):
         return is_partial or _gap(gradients) > _GRADIENT_ROUND_OFF
 
     @property
+    def rates_differ(self) -> bool:
+        return any(look.rates != self.looks[0].rates for look in self.looks)
+
+    @property
     def has_one_gradient(self) -> bool:
         """A collective gives every rank the very same numbers."""
         return len({m.gradient if m.gradient.is_telling else None for m in self.marks}) == 1
@@ -62,13 +68,13 @@ class Course:
     """One parameter on two ranks or more, over the steps at which all of them looked."""
 
     copies: list[Copy] = field(default_factory=list)
-    seen: list[dict[int, tuple[Look, Mark]]] = field(default_factory=list)  # for each copy
+    seen: list[Seen] = field(default_factory=list)  # for each copy
 
     @property
     def weight(self) -> Weight:
         return self.copies[0].replica.weights[self.copies[0].number]
 
-    @property
+    @cached_property
     def groups(self) -> list[Group]:
         """Its wrapper, as each rank saw it."""
         owners = ((copy.replica, copy.replica.weights[copy.number].group) for copy in self.copies)
@@ -88,14 +94,15 @@ class Course:
         same = [moment.is_identical for moment in self.moments]
         if all(same) or any(same[same.index(False) :]):
             return None
-        is_real = self.moments[-1].weight_gap > _WEIGHT_ROUND_OFF or self.gradients_differ
+        has_cause = self.gradients_differ or any(moment.rates_differ for moment in self.moments)
+        is_real = has_cause or self.moments[-1].weight_gap > _WEIGHT_ROUND_OFF
         return same.index(False) if is_real else None
 
-    @property
+    @cached_property
     def gradients_differ(self) -> bool:
         return any(moment.gradients_differ for moment in self.moments)
 
-    @property
+    @cached_property
     def is_averaged(self) -> bool:
         """Do the ranks apply one and the same gradient?"""
         telling = [m for m in self.moments if any(mark.gradient.is_telling for mark in m.marks)]
@@ -112,16 +119,24 @@ class Course:
 def courses_of(replicas: list[Replica]) -> list[Course]:
     """A parameter that several optimizers step is followed through the first."""
     courses: dict[str, Course] = {}
+    unpacked: dict[str, list[Seen]] = {}  # ranks that agree have sent the same
     for replica in replicas:
         done: set[int] = set()
         for stepper in replica.steppers:
-            looks = [(look, unpack(look.marks)) for look in stepper.looks]
-            for place, number in enumerate(stepper.weights):
+            if (sent := repr(stepper.looks)) not in unpacked:
+                unpacked[sent] = _by_parameter(stepper.looks)
+            for number, seen in zip(stepper.weights, unpacked[sent], strict=False):
                 if number not in done:
                     done.add(number)
                     course = courses.setdefault(replica.weights[number].key, Course())
                     course.copies.append(Copy(replica, number, stepper))
-                    course.seen.append(
-                        {k.count: (k, marks[place]) for k, marks in looks if place < len(marks)}
-                    )
+                    course.seen.append(seen)
     return [course for course in courses.values() if len(course.copies) > 1]
+
+
+def _by_parameter(looks: list[Look]) -> list[Seen]:
+    seen: dict[int, Seen] = {}
+    for look in looks:
+        for place, mark in enumerate(unpack(look.marks)):
+            seen.setdefault(place, {})[look.count] = look, mark
+    return list(seen.values())

@@ -17,9 +17,10 @@ def replica_of(analysis: Analysis) -> Replica | None:
     trace, replication = analysis.trace, analysis.trace.replication
     if replication.world == 1:
         return None
+    all_series = replication.series.values()
     groups = _groups(replication.wrappers, analysis.is_settled)
     owners = {leaf: n for n, wrapper in enumerate(replication.wrappers) for leaf in wrapper.names}
-    stepped = {leaf: series for series in replication.series for leaf in series.leaves}
+    stepped = {leaf: series for series in all_series for leaf in series.leaves}
     places: dict[Location, int] = {}
     weights = []
     for leaf, series in stepped.items():
@@ -35,7 +36,7 @@ def replica_of(analysis: Analysis) -> Replica | None:
         groups,
         weights,
         list(places),
-        [Stepper(at(s.site), [index[f] for f in s.leaves], s.looks) for s in replication.series],
+        [Stepper(at(s.site), [index[f] for f in s.leaves], s.looks) for s in all_series],
         [
             Suspect(kind, at(site), s.first, s.last, [index[f] for f in leaves if f in index])
             for (kind, site), s in replication.suspects.items()

@@ -48,8 +48,6 @@ class Looks:
         self._context, self._wrappers = context, wrappers
         self._replication = context.trace.replication
         self._handles: list[Any] = []
-        self._series: dict[Leaf, Series] = {}  # by the optimizer's first parameter
-        self._leaves: dict[Series, int] = {}
         self._running: _Running | None = None
 
     def apply(self) -> None:
@@ -76,34 +74,36 @@ class Looks:
     def _begin(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         if self._running is not None and self._running.frame in frames(frame):
             return  # an optimizer inside another, which holds this rank's share
-        recorder = self._context.recorder
         tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
         first = next((tensor for tensor in tensors if tensor.is_leaf), None)
         if first is None:
             return
-        leaf = recorder.registry.known_leaf(first)
-        series = self._series.get(leaf) if leaf else None
-        if series is None:
-            site = recorder.sites.deep(frame)
-            series = self._series[recorder.registry.leaf(first, site)] = Series(site)
-            self._replication.series.append(series)
+        series = self._series_of(first, frame)
         series.steps += 1
         self._running = running = _Running(frame, series, self._context.trace.step)
         if series.steps <= EVERY_STEP_UNTIL or not series.steps % INTERVAL:
             self._mark_weights(optimizer, running)
 
+    def _series_of(self, first: torch.Tensor, frame: FrameType) -> Series:
+        """Wrapping starts the count again: before it, a rank may have made steps of its own."""
+        recorder, replication = self._context.recorder, self._replication
+        leaf = recorder.registry.known_leaf(first)
+        leaf = leaf or recorder.registry.leaf(first, recorder.sites.deep(frame))
+        wrapper = next((w for w in reversed(replication.wrappers) if leaf in w.names), None)
+        series = replication.series.get(leaf)
+        if series is None or series.wrapper is not wrapper:
+            series = replication.series[leaf] = Series(recorder.sites.deep(frame), wrapper)
+        return series
+
     def _mark_weights(self, optimizer: torch.optim.Optimizer, running: _Running) -> None:
-        replication, series, registry = (
-            self._replication,
-            running.series,
-            self._context.recorder.registry,
-        )
+        replication, series = self._replication, running.series
+        registry = self._context.recorder.registry
         replication.rank, replication.world = distributed.placement()
         tensors = [tensor for tensor in parameters_of(optimizer) if tensor.is_leaf]
         replication.is_sharded |= any(map(distributed.is_shard, tensors))
         held = {registry.leaf(t, series.site): t for t in tensors if distributed.is_whole(t)}
         series.leaves = list(dict.fromkeys([*series.leaves, *held]))
-        self._leaves[series] = bits(series.leaves)
+        series.held = bits(series.leaves)
         self._wrappers.look_over(series.leaves, running.step)
         for leaf, tensor in held.items():
             self._note_write(leaf, tensor)
@@ -118,7 +118,7 @@ class Looks:
 
     def _end(self, optimizer: torch.optim.Optimizer, running: _Running) -> None:
         series = running.series
-        self._wrappers.stepping(self._leaves[series], series.site, running.step)
+        self._wrappers.stepping(series.held, series.site, running.step)
         if running.tensors:
             gradients = [None if tensor is None else tensor.grad for tensor in running.tensors]
             rates = [rate or 0.0 for rate in rates_of(optimizer)]
