@@ -382,3 +382,17 @@ def test_a_comment_or_a_flag_silences_it():
     comment = code.replace("# fault: unsynced-ranks", "# gradproof: ignore[unsynced-ranks]")
     assert run(comment)[0]["findings"] == []
     assert run(code, "--ignore", "unsynced-ranks")[0]["findings"] == []
+
+
+def test_the_report_counts_only_what_was_compared():
+    assert check("model = DDP(Net()); train(model, sgd(model))")["replicated"] == 4
+    by_hand = check("""
+        model = DDP(Net())
+        for _ in range(12):
+            model.zero_grad()
+            error(model(batch())).backward()
+            for p in model.parameters():
+                p.data -= 0.1 * p.grad
+        """)
+    assert by_hand["replicated"] == 0
+    assert by_hand["unobserved"] == ["whether the ranks agree: no optimizer was seen to step"]

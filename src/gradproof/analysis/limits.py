@@ -70,6 +70,16 @@ def unmeasured(analysis: Analysis) -> list[str]:
     )
 
 
+def uncompared(trace: Trace) -> list[str]:
+    replication = trace.replication
+    if not replication.wrappers or not trace.backward_calls:
+        return []
+    if not trace.whole_script:
+        return ["whether the ranks agree: only `gradproof run` compares them"]
+    is_stepped = replication.series or not trace.steps
+    return [] if is_stepped else ["whether the ranks agree: no optimizer was seen to step"]
+
+
 def why_incomplete(analysis: Analysis) -> str | None:
     trace = analysis.trace
     if trace.gave_up:

@@ -32,7 +32,12 @@ def summarise(trace: Trace, keeps: Callable[[Finding], bool]) -> Report:
             _parameter(analysis, leaf, paths.get(leaf, []), stops.get(leaf))
             for leaf in analysis.shown
         ],
-        unobserved=[*trace.unobserved, *limits.unmeasured(analysis), *unmeasured_terms(analysis)],
+        unobserved=[
+            *trace.unobserved,
+            *limits.unmeasured(analysis),
+            *limits.uncompared(trace),
+            *unmeasured_terms(analysis),
+        ],
         deliberate_stops=_deliberate_stops(trace, claims),
         flow=flow(analysis, claims),
         script_error=trace.crash or None,

@@ -160,6 +160,7 @@ class Report:
     restored: list[Restored] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
     course: Course | None = None
+    replicated: int = 0  # parameters that were compared between ranks, and agree
 
     @property
     def schema(self) -> int:

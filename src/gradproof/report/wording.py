@@ -145,6 +145,8 @@ def facts(report: Report) -> list[str]:
         facts.append(f"{count(report.steps, 'step')} watched")
     elif calls := report.backward_calls:
         facts.append(f"{calls:,} backward pass{'' if calls == 1 else 'es'} watched")
+    if report.replicated:
+        facts.append(f"{count(report.replicated, 'parameter')} equal across ranks")
     if report.deliberate_stops:
         facts.append(f"{count(report.deliberate_stops, 'stop-gradient')} judged deliberate")
     return facts

@@ -30,6 +30,7 @@ def merge(records: list[Record], settings: Settings) -> Report:
         findings=sorted(_findings(speaking) + across.findings, key=lambda each: not each.fails),
         unobserved=list(dict.fromkeys(unobserved + _missing_ranks(current))),
         left_out=list(dict.fromkeys(part for report in reports for part in report.left_out)),
+        replicated=across.replicated,
         script_error=first_error(speaking),
         internal_error=next((r.internal_error for r in reports if r.internal_error), None),
         incomplete=_incomplete(speaking),

@@ -17,13 +17,19 @@ _UNEVEN = "whether the ranks agree: under `join`, their steps are not in line"
 
 
 def compared(records: list[Record], settings: Settings) -> Report:
-    """Only its findings and what is unobserved are filled in."""
-    courses = [courses_of(replicas) for replicas in _process_groups(records)]
-    found = [finding for each in courses for finding in compare(each) if not is_ignored(finding)]
+    """A report of nothing but what the comparison has shown."""
+    jobs = [courses_of(replicas) for replicas in _process_groups(records)]
+    found = [finding for job in jobs for finding in compare(job) if not is_ignored(finding)]
     once = {(finding.location, finding.fails): finding for finding in reversed(found)}
-    is_uneven = any(is_out_of_line(course) for each in courses for course in each)
-    report = Report(findings=list(once.values())[::-1], unobserved=[_UNEVEN] * is_uneven)
-    return settings.apply(report)
+    courses = [course for job in jobs for course in job]
+    apart = {course.weight.name for course in courses if not course.ends_identical}
+    return settings.apply(
+        Report(
+            findings=list(once.values())[::-1],
+            unobserved=[_UNEVEN] if any(map(is_out_of_line, courses)) else [],
+            replicated=len({course.weight.name for course in courses} - apart),
+        )
+    )
 
 
 def _process_groups(records: list[Record]) -> list[list[Replica]]:

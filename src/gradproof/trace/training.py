@@ -71,7 +71,7 @@ class Leaf:
     is_input: bool = False  # it was the data argument of a layer
     optimizers: list[Optimizer] = field(default_factory=list)
     frozen: Moment | None = None  # when it last stopped requiring a gradient
-    thawed: Site | None = None  # where it last began to require one
+    thawed: Moment | None = None  # when it last began to require one
     unfrozen_at: int = 0  # when it was unfrozen, if it had never had a gradient before
     flagged_frozen: Site | None = None  # `requires_grad = False` on its module, which does nothing
     times_recreated: int = 0  # how many reached tensors from the same line it has replaced

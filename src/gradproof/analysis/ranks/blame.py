@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -73,15 +74,20 @@ def _span(course: Course) -> tuple[int, int]:
     return course.moments[parting - 1].step if parting else 0, course.moments[parting].step
 
 
-def _during(course: Course, *kinds: SuspectKind) -> list[tuple[int, Suspect]]:
+def _during(course: Course, *kinds: SuspectKind) -> list[Suspect]:
+    """Those that were at work as the copies parted, in the order of `kinds`."""
     together, apart = _span(course)
-    found = [(r, s) for r, s in course.suspects(*kinds) if s.first <= apart and s.last >= together]
-    return sorted(found, key=lambda pair: kinds.index(pair[1].kind))
+    found = [
+        suspect
+        for suspect in course.suspects(*kinds)
+        if suspect.first <= apart and (suspect.last >= together or suspect.kind == "unwrapped")
+    ]
+    return sorted(found, key=lambda suspect: kinds.index(suspect.kind))
 
 
 def _inside_wrapper(course: Course) -> Blame:
     (together, apart), groups = _span(course), course.groups
-    lapses = [suspect for _, suspect in _during(course, *_STOP_AVERAGING)]
+    lapses = _during(course, *_STOP_AVERAGING)
     before = course.moments[max((course.parting or 0) - 1, 0)]
     is_unseen = apart > together + 1  # steps went by between the two looks
     if lapses and (before.gradients_differ or is_unseen or lapses[0].kind == "unwrapped"):
@@ -93,7 +99,7 @@ def _inside_wrapper(course: Course) -> Blame:
     if groups[0].may_drift and course.gradients_differ:
         return Blame("own-hook", "note", groups[0].location, together)
     if course.parting and not before.has_one_gradient:
-        edits = (suspect.location for _, suspect in _during(course, "edited", "clipped"))
+        edits = (suspect.location for suspect in _during(course, "edited", "clipped"))
         line = next(edits, course.copies[0].stepper.location)
         return Blame("gradients", "error", line, together)
     return _with_equal_gradients(course)
@@ -102,16 +108,16 @@ def _inside_wrapper(course: Course) -> Blame:
 def _with_equal_gradients(course: Course) -> Blame:
     (together, apart), first = _span(course), course.copies[0]
     made = first.replica.places[course.weight.made]
-    writes = [pair for pair in _during(course, "written") if pair[1].last > together]
-    lines = [suspect.location for _, suspect in writes]
-    written = min(lines, key=lines.count, default=None)  # one that some ranks never ran, if any
+    writes = [suspect for suspect in _during(course, "written") if suspect.last > together]
+    runs = Counter(suspect.location for suspect in writes)
+    write = min(writes, key=lambda each: runs[each.location], default=None)  # by the fewest ranks
     if not course.parting:
-        return Blame("start", "error", written or made, apart)
+        return Blame("start", "error", write.location if write else made, apart)
     for moment in course.moments[course.parting - 1 : course.parting + 1]:
         if moment.rates_differ:
             return Blame("rates", "error", first.stepper.location, moment.step)
-    if written is not None:
-        return Blame("written", "error", written, apart)
+    if write is not None:
+        return Blame("written", "error", write.location, max(write.first, together + 1))
     return Blame("state", "error", first.stepper.location, max(together, 1))
 
 
@@ -121,6 +127,6 @@ def _left_alone(course: Course, some_averaged: bool) -> Blame:
     made = replica.places[course.weight.made]
     if some_averaged:
         return Blame("outside", "note", made, step)
-    for _, suspect in _during(course, "reduced"):
+    for suspect in _during(course, "reduced"):
         return Blame("reduced", "warning", suspect.location, step)
     return Blame("separate", "note", course.copies[0].stepper.location, step)

@@ -88,6 +88,11 @@ class Course:
         moments = [Moment([look for look, _ in row], [mark for _, mark in row]) for row in rows]
         return [m for m in moments if all(mark.weights.norm >= 0 for mark in m.marks)]
 
+    @property
+    def ends_identical(self) -> bool:
+        """Equal weights before the first step show nothing."""
+        return len(self.moments) > 1 and self.moments[-1].is_identical
+
     @cached_property
     def parting(self) -> int | None:
         """The first moment at which the copies differ, if they have not met again."""
@@ -108,12 +113,11 @@ class Course:
         telling = [m for m in self.moments if any(mark.gradient.is_telling for mark in m.marks)]
         return bool(telling) and all(moment.has_one_gradient for moment in telling)
 
-    def suspects(self, *kinds: SuspectKind) -> Iterator[tuple[int, Suspect]]:
-        """With the rank of each."""
+    def suspects(self, *kinds: SuspectKind) -> Iterator[Suspect]:
         for copy in self.copies:
             for suspect in copy.replica.suspects:
                 if suspect.kind in kinds and copy.number in suspect.weights:
-                    yield copy.replica.rank, suspect
+                    yield suspect
 
 
 def courses_of(replicas: list[Replica]) -> list[Course]:

@@ -207,7 +207,7 @@ def note_switch(recorder: Recorder, leaf: Leaf, requires_grad: bool, site: Site)
     """The leaf was frozen, or thawed."""
     trace = recorder.trace
     leaf.frozen = None if requires_grad else Moment(site, trace.step)
-    leaf.thawed = site if requires_grad else None
+    leaf.thawed = Moment(site, trace.step) if requires_grad else None
     if requires_grad and not leaf.gradients.last:
         leaf.unfrozen_at = trace.tick()
 

@@ -21,7 +21,7 @@ from gradproof.source.frames import frames, variables
 from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.replication import SuspectKind, Wrapper
-from gradproof.trace.training import Leaf, bits
+from gradproof.trace.training import Leaf, Moment, bits
 
 __tracebackhide__ = True  # pytest leaves these frames out
 
@@ -124,7 +124,7 @@ class _Followed:
         self._stop_awaiting()
 
     def await_outside_use(self) -> None:
-        if not self._context.asleep:
+        if not self._context.asleep or self._lapse is not None:  # the recorder may be woken
             self._context.recorder.awaited.update(dict.fromkeys(self._hooked, self._used_outside))
 
     def _stop_awaiting(self) -> None:
@@ -199,13 +199,14 @@ class _Followed:
             if not tensor.requires_grad:
                 continue
             if leaf not in self._hooked:
-                replication.suspect("unwrapped", self._arrival(leaf), step, leaf.bit)
+                replication.suspect("unwrapped", *self._arrival(leaf, step), leaf.bit)
             elif wrapper is not None and id(self) not in graph.accumulator(tensor).metadata:
                 replication.suspect("cast", self._cast(tensor), step, leaf.bit)
 
-    def _arrival(self, leaf: Leaf) -> Site:
-        is_new = leaf.born > self._made_at
-        return (leaf.made if is_new else leaf.thawed) or self._record.site
+    def _arrival(self, leaf: Leaf, step: int) -> Moment:
+        if leaf.made is not None and leaf.born > self._made_at:
+            return Moment(leaf.made, step)
+        return leaf.thawed or Moment(self._record.site, step)
 
     def _cast(self, tensor: torch.Tensor) -> Site:
         writes = self._context.recorder.writes.of(tensor)
@@ -213,8 +214,8 @@ class _Followed:
         return next(casts, self._record.site)
 
     def _may_be_averaged(self, step: int) -> bool:
-        """Has anything but an optimizer written to the weights in this step?"""
+        """Has anything but an optimizer written to the weights in this step? A guard can't tell."""
         writes = (w for _, t in self._members() for w in self._context.recorder.writes.of(t))
         steps = {write.step for write in writes if write.op != optable.STEP}
         steps.add(self._trace.replication.weights_sent_in)
-        return self._context.asleep or (step > 1 and step in steps)
+        return self._context.lookout is not None or (step > 1 and step in steps)
