@@ -29,6 +29,24 @@ GATHER = """
             everything = torch.cat(Gather.apply(model(batch())))  {mark}
             update(optimizer, {scale}(everything.std(0) - 1).square().mean())
 """
+SUM = """
+        class Sum(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                total = x.clone()
+                dist.all_reduce(total)
+                return {result}
+
+            @staticmethod
+            def backward(ctx, grad):
+                return grad
+
+        model = DDP(Net())
+        optimizer = sgd(model)
+        for _ in range(12):
+            mean = Sum.apply(model(batch()).mean(0))  {mark}
+            update(optimizer, (mean - 1).square().sum())
+"""
 REDUCE = """
         model = DDP(Net())
         optimizer = sgd(model)
@@ -137,6 +155,86 @@ CASES = {
         "print(torch.cat(seen).argmax(1).tolist())",
         "error(out).backward()",
     ),
+    "statistics are summed through .data": reducing(
+        "mean = out.mean(0)",
+        "dist.all_reduce(mean.data)" + WRONG,
+        "error(out - mean / world).backward()",
+    ),
+    "a copy of the statistics is summed": reducing(
+        "mean = out.mean(0)",
+        "dist.all_reduce(mean.detach().clone())",
+        "error(out - mean).backward()",
+    ),
+    "a Function sums, and its backward does not": SUM.format(result="total", mark=WRONG),
+    "a Function averages": SUM.format(result="total.div_(world)", mark=""),
+    "gathered outputs make the targets": reducing(
+        PIECES.replace("out", "seen"),
+        "dist.all_gather(seen, out)",
+        "F.cross_entropy(out, (out.detach() - torch.cat(seen).mean(0)).softmax(1)).backward()",
+    ),
+    "similarity to gathered outputs": reducing(
+        PIECES.replace("out", "seen"),
+        "dist.all_gather(seen, out)" + CUT,
+        "error(F.cosine_similarity(out[:, None], torch.cat(seen)[None], dim=2)).backward()",
+    ),
+    "gradients are summed after the step": """
+        model = Net()
+        optimizer = sgd(model)
+        for _ in range(12):
+            train(model, optimizer, 1)
+            for p in model.parameters():
+                dist.all_reduce(p.grad)  # fault: unsynced-ranks
+        """,
+    "gradients are summed in one bucket": """
+        model = Net()
+        optimizer = sgd(model)
+        for _ in range(12):
+            optimizer.zero_grad()
+            error(model(batch())).backward()
+            grads = [p.grad for p in model.parameters()]
+            bucket = torch.cat([grad.flatten() for grad in grads])
+            dist.all_reduce(bucket, async_op=True).wait()
+            for grad, part in zip(grads, bucket.split([grad.numel() for grad in grads])):
+                grad.copy_(part.view_as(grad) / world)
+            optimizer.step()
+        """,
+    "each rank updates its own rows": """
+        model = nn.Linear(8, 4, bias=False)
+        rows = nn.Parameter(model.weight.detach().chunk(world)[rank].clone())
+        optimizer = torch.optim.Adam([rows])
+        for _ in range(12):
+            model.zero_grad()
+            error(model(batch())).backward()
+            rows.grad = torch.empty_like(rows)
+            dist.reduce_scatter_tensor(rows.grad, model.weight.grad)
+            optimizer.step()
+            dist.all_gather_into_tensor(model.weight.data, rows.data)
+        """,
+    "an outer optimizer over local steps": """
+        model = Net()
+        shared = copy.deepcopy(model)
+        inner, outer = torch.optim.AdamW(model.parameters()), sgd(shared)
+        for _ in range(6):
+            train(model, inner, 4)
+            for old, new in zip(shared.parameters(), model.parameters()):
+                old.grad = old.data - new.data
+            average(p.grad for p in shared.parameters())
+            outer.step()
+            model.load_state_dict(shared.state_dict())
+        """,
+    "weights are gathered in each forward pass": """
+        import torch.distributed.nn
+        torch.manual_seed(rank)
+        shard = nn.Parameter(torch.randn(2, 8))
+        optimizer = torch.optim.SGD([shard], lr=0.1)
+        for _ in range(12):
+            update(optimizer, error(batch() @ torch.cat(dist.nn.all_gather(shard)).T))
+        """,
+    "the head is replaced after wrapping": """
+        model = DDP(Net(), find_unused_parameters=True)
+        model.module.head = nn.Linear(16, 4)  # fault: unsynced-ranks
+        train(model, sgd(model))
+        """,
     "tokens are sent to experts": """
         torch.manual_seed(rank)
         embed = nn.Linear(8, 8)

@@ -174,6 +174,11 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def state_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Equal for a tensor and its views, until one of them is written to."""
+    return storage_id(tensor), version(tensor)
+
+
 def in_backward() -> bool:
     return bool(_graph_task() != -1)
 

@@ -112,7 +112,7 @@ class Suspicion:
 
 @dataclass
 class Returned:
-    """What the backward of a custom gather did, in its first few calls from one line."""
+    """What the backward of a custom collective did, in its first few calls from one line."""
 
     tries: int = 0
     has_talked: bool = False
@@ -121,12 +121,12 @@ class Returned:
 
 
 class Crossing(NamedTuple):
-    """A value in a graph was summed over ranks in place, or gathered by a custom Function."""
+    """A live value was summed over ranks in place, or a custom Function gathered or summed it."""
 
     site: Site
     at: int
     ranks: tuple[int, ...]
-    returned: Returned | None = None  # for a gather
+    returned: Returned | None = None  # for a Function
 
 
 @dataclass

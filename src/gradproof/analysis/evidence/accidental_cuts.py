@@ -51,7 +51,7 @@ def is_accident(
     if not entries or cut.kind is CutKind.DISCRETE:
         return False
     if cut.kind is CutKind.COLLECTIVE:
-        return any(not e.operand.scalar and e.role is not Role.LOSS_WEIGHT for e in entries)
+        return any(map(_is_used_as_activation, entries))
     if cut.kind is CutKind.SAMPLE:
         goes_on = any(e.role in (Role.INPUT, Role.TERM) or e.feeds_layers for e in entries)
         return goes_on and not _is_scored(all_entries)
@@ -67,6 +67,13 @@ def is_accident(
 def is_put_back(entries: list[CutUse]) -> bool:
     """Is what was gathered joined to a live value, as when a rank's own part takes its slot?"""
     return all(entry.role in (Role.MIXED, Role.SHIFT) for entry in entries)
+
+
+def _is_used_as_activation(entry: CutUse) -> bool:
+    """As opposed to a target or a weight. Neither side of a similarity is a target."""
+    is_similarity = entry.consumer and entry.consumer.op in ("cosine_similarity", "cdist")
+    is_constant = entry.role in (Role.TARGET, Role.LOSS_WEIGHT, Role.OTHER) and not is_similarity
+    return not (is_constant or entry.operand.scalar)
 
 
 def _left_by_accident(

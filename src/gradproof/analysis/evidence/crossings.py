@@ -38,7 +38,7 @@ def _judge(
         return
     if crossing.returned is not None and not _is_own_slice(crossing.returned):
         return
-    if crossing.returned is None and value.scalar and not _is_averaged_after(after, size):
+    if value.scalar and not _is_averaged_after(after, size):
         return  # the gradient is that of the mean loss, as if the call were not there
     for wrapper in analysis.trace.replication.wrappers:
         leaves = value.leaves & bits(wrapper.names) & analysis.trained_by(backward)
@@ -75,8 +75,8 @@ def _claim(value: Value, crossing: Crossing, wrapper: Wrapper, leaves: int, step
         "all_reduce a .detach().clone()"
     )
     if crossing.returned is not None:
-        label = f"the backward of {value.name} takes this rank's slice, and sums nothing"
-        fix = "all_reduce the incoming gradient first, or use torch.distributed.nn's all_gather"
+        label = f"the backward of {value.name} hands on this rank's gradient, and sums nothing"
+        fix = "all_reduce the incoming gradient first, or use torch.distributed.nn.functional"
     return Claim(
         "warning",
         at(crossing.site),

@@ -9,7 +9,7 @@ modules. A difference under 2%, or a factor within 1%, passes; `gradproof.verify
 
 The rule also reports a checkpoint whose recomputation differs from its forward by more than 2%.
 Under DistributedDataParallel, it warns of an in-place `all_reduce` inside the loss, and of a gather
-whose backward sums nothing, unless the loss is multiplied by the number of ranks.
+or a sum whose backward sums nothing, unless the loss is multiplied by the number of ranks.
 
 Bad:
 

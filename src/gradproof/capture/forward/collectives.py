@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from gradproof._torch import distributed
+from gradproof._torch import distributed, private
 from gradproof._torch.graph import grad_fn
 from gradproof._torch.operations import tensors_in
 from gradproof.capture.forward.recorder import Call, Recorder
@@ -23,8 +23,9 @@ def ran(recorder: Recorder, call: Call) -> None:
     if source.leaf or source.via_data or source.from_weights:
         replication.weights_sent_in = recorder.trace.step
     if recorder.cuts.function_depth:
-        if name in optable.GATHERS:
-            recorder.gathered_from = recorder.trace.tick(), call.kwargs.get("group")
+        if name in optable.GATHERS or _is_sum(call):
+            summed = None if name in optable.GATHERS else private.state_of(call.tensors[0])
+            recorder.inner_collective = recorder.trace.tick(), call.kwargs.get("group"), summed
     elif name in optable.REDUCERS:
         _reduced(recorder, call, ranks)
     elif name in optable.GATHERS | optable.EXCHANGES:
@@ -36,9 +37,21 @@ def _reduced(recorder: Recorder, call: Call, ranks: tuple[int, ...]) -> None:
     if source.from_gradient and not source.scalar:
         leaves = source.gradient_of.bit if source.gradient_of else (1 << len(trace.leaves)) - 1
         trace.replication.suspect("reduced", recorder.sites.deep(call.frame), trace.step, leaves)
-    elif _is_activation(source) and distributed.is_sum(call.kwargs.get("op")):
-        source.crossing = Crossing(recorder.sites.deep(call.frame), trace.tick(), ranks)
+    elif _is_sum(call) and _is_activation(owner := _owner(recorder, source)):
+        owner.crossing = Crossing(recorder.sites.deep(call.frame), trace.tick(), ranks)
         trace.replication.has_crossings = True
+
+
+def _is_sum(call: Call) -> bool:
+    return call.op.name in optable.REDUCERS and distributed.is_sum(call.kwargs.get("op"))
+
+
+def _owner(recorder: Recorder, value: Value) -> Value:
+    """The value whose memory a `.data` or `.detach()` shares. A number is summed so for the log."""
+    if value.scalar or not value.cuts or value.op not in ("data", "detach"):
+        return value
+    known = (entry.value for entry in list(recorder.registry.entries.values()))
+    return next((each for each in known if each.serial == value.cuts[-1].born), value)
 
 
 def _moved(recorder: Recorder, call: Call, ranks: tuple[int, ...]) -> None:

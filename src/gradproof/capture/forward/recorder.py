@@ -86,7 +86,8 @@ class Recorder:
         self.has_looked_away = False  # operations ran unseen, for a reason that is listed
         self.escapes = Escapes(trace, self.sites)
         self.cuts = Cuts(trace, self.sites)
-        self.gathered_from: tuple[int, Any] = 0, None  # when, in a custom Function, and the group
+        # The latest gather or sum in a custom Function: when, its group, and the state of a sum.
+        self.inner_collective: tuple[int, Any, object] = 0, None, None
         self.awaited: dict[Leaf, Callable[[FrameType], None]] = {}  # told of a use in a graph
         self.on_live: Callable[[Value, torch.Tensor], None] | None = None
 

@@ -1,4 +1,4 @@
-"""Sees what the backward of a custom Function hands back, if its forward gathered from ranks."""
+"""Sees what the backward of a custom Function hands back, if its forward gathered or summed."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _MOST_TRIES = 4  # backward calls that are looked at, for one line
 def applied(context: Context, call: Call, result: Any) -> None:
     """The Function has returned, and has been recorded."""
     recorder = context.recorder
-    when, group = recorder.gathered_from
+    when, group, summed = recorder.inner_collective
     if when < call.began or sum(tensor.requires_grad for tensor in call.tensors) != 1:
         return
     output = next((each for each in tensors_in([result]) if grad_fn(each) is not None), None)
-    if output is None:
+    if output is None or summed not in (None, private.state_of(output)):  # it may be a mean now
         return
     site, replication = recorder.sites.deep(call.frame), context.trace.replication
     value, ranks = recorder.value_of(output, site, call.frame), distributed.ranks_of(group)
@@ -67,6 +67,8 @@ class _BackwardCall:
 
     def _own_slice(self, upstream: Any, result: torch.Tensor) -> torch.Tensor | None:
         parts = [None if each is None else stats.plain(each) for each in upstream]
+        if len(parts) == 1 and parts[0] is not None and parts[0].shape == result.shape:
+            return parts[0]  # of a sum, every rank's part has the whole gradient
         if len(parts) == 1 and (whole := parts[0]) is not None and whole.dim():
             sizes = zip(whole.shape, result.shape, strict=False)
             grown = [axis for axis, (large, small) in enumerate(sizes) if large != small]
