@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import has_weights, summands
-from gradproof.source import readers
+from gradproof.source import dataflow, readers, syntax
 from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.records import Scalar, Value
@@ -53,6 +54,23 @@ class Dropped:
     @property
     def is_statistic(self) -> bool:
         return all(value.op in _STATISTICS for value in self.own)
+
+    @property
+    def adds_nothing(self) -> bool:
+        """Is it made of losses that were backpropagated, as a perplexity or a running total is?"""
+        return all(value.scalar for value in self.own) and all(
+            source.scalar and source.leaf is None
+            for value in self.own
+            for source in value.inputs
+            if source.in_graph
+        )
+
+    @property
+    def has_a_way_in(self) -> bool:
+        """Does the source lead it to a backward, by a branch that has not been taken so far?"""
+        calls = (syntax.node_at(b.site.instruction) for b in self.analysis.trace.backwards)
+        inlets = dataflow.inlets(call for call in calls if isinstance(call, ast.Call))
+        return syntax.node_at(self.site.instruction) in inlets
 
     @property
     def is_read(self) -> bool:

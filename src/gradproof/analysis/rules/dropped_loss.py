@@ -55,6 +55,7 @@ from gradproof.trace import optable
 from gradproof.trace.records import (
     STATED,
     Backward,
+    behind,
     leaves_of,
 )
 
@@ -81,10 +82,10 @@ def _judge(analysis: Analysis, dropped: Dropped) -> Claim | None:
     may_be_meant = dropped.is_awaited or (analysis.trace.is_test and dropped.is_read)
     if starved and dropped.is_loss and not may_be_meant:
         return _starves(analysis, where, starved)
-    if leaves & (analysis.starved | analysis.never_nonzero):
+    if leaves & (analysis.starved | analysis.never_nonzero) or dropped.adds_nothing:
         return None
     claim = Claim("warning", where, _NEVER_USED, "", _ADD_IT, leaves=leaves)
-    if (part := dropped.backpropagated_part) is not None:
+    if (part := dropped.backpropagated_part) is not None and not dropped.has_a_way_in:
         claim.label, claim.fix = "only a part of this sum is", "call backward() on this sum"
         claim.related = also("the part that is backpropagated is computed", part.site)
     elif dropped.is_loss and (penalty := _lone_penalty(analysis, leaves)):
@@ -138,15 +139,20 @@ def _lone_penalty(analysis: Analysis, leaves: int) -> Backward | None:
 
 
 def _depends_on_data(backward: Backward, leaves: int) -> bool:
-    """Does it get to a layer of theirs other than through a derivative?"""
+    """Is it more than a penalty on their weights, or on the size of their first derivative?"""
     open_to = set(backward.roots)
     for value in backward.values:
-        if value in open_to and value.op != optable.GRADIENT:
-            meets_data = any(not source.in_graph and not source.scalar for source in value.inputs)
-            is_opaque = value.op in (optable.UNSEEN, optable.FUNCTION)
-            if value.leaves & leaves and (meets_data or is_opaque or has_weights(value)):
-                return True
-            open_to.update(value.inputs)
+        if value not in open_to:
+            continue
+        if value.op == optable.GRADIENT:
+            if any(each.op == optable.GRADIENT for each in behind(value.inputs)):
+                return True  # a differential equation
+            continue
+        meets_data = any(not (source.leaves & leaves or source.scalar) for source in value.inputs)
+        is_opaque = value.op in (optable.UNSEEN, optable.FUNCTION)
+        if value.leaves & leaves and (meets_data or is_opaque or has_weights(value)):
+            return True
+        open_to.update(value.inputs)
     return False
 
 

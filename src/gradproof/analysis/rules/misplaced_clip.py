@@ -34,7 +34,7 @@ for _ in range(3):
 ```
 
 Deliberate: a call that only measures the norm, with a limit of `inf`, is not reported; one after
-the step whose result is kept is a note.
+the step whose result is kept is a note, and so is a spare one when other calls clip all that trains.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import at, inside_library
 from gradproof.source import syntax
 from gradproof.source.sites import Site
-from gradproof.trace.training import Clip
+from gradproof.trace.training import Clip, union
 
 _TWICE = 2  # once may be a batch without gradients
 _NO_LIMIT = 1e6
@@ -56,8 +56,12 @@ _USELESS = "gradient clipping has no effect"
 
 
 def find(analysis: Analysis) -> Iterator[Claim]:
-    for clip in analysis.trace.clips.values():
-        if (clip.limit or 0) < _NO_LIMIT and (claim := _judge(analysis, clip)):
+    clips = [clip for clip in analysis.trace.clips.values() if (clip.limit or 0) < _NO_LIMIT]
+    trained = analysis.expected_to_train & analysis.has_gradient
+    is_all_clipped = trained and not trained & ~union(c.leaves for c in clips if c.applied)
+    for clip in clips:
+        if claim := _judge(analysis, clip):
+            claim.severity = "note" if is_all_clipped and not clip.applied else claim.severity
             claim.leaves, claim.step = clip.leaves & analysis.has_gradient, clip.step
             claim.related = inside_library(clip.site) if clip.site.third_party else []
             yield claim

@@ -1,0 +1,67 @@
+"""Losses that go nowhere and clipping that does nothing, beside their correct twins."""
+
+import loops
+import pytest
+
+LOSS = "out = model(x)\nloss = F.mse_loss(out, y)\n"
+DROPPED = "  # fault: dropped-loss"
+CLIP = "nn.utils.clip_grad_norm_({}.parameters(), 0.1)"
+SLOPE = """
+    head.bias.requires_grad_(False)
+    def slope(u, x): return torch.autograd.grad(u.sum(), x, create_graph=True)[0]
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "perplexity = loss.exp()",
+        "total += loss * len(x)",
+        "print(F.l1_loss(out, y).item())",
+        "full = loss + F.l1_loss(out, y)\nloss = loss if step < 50 else full",
+    ],
+)
+def test_a_number_beside_the_loss(line):
+    loops.check(LOSS + line, "total = 0")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"loss + F.l1_loss(out, y){DROPPED}",
+        f"penalty = body.weight.abs().sum(){DROPPED}",
+        f"full = loss + F.l1_loss(out, y){DROPPED}\nprint(full.item())",
+        f"loss = loss + F.l1_loss(out, y){DROPPED}\nloss = F.huber_loss(out, y)",
+    ],
+)
+def test_a_term_that_is_lost(line):
+    loops.check(LOSS + line)
+
+
+def test_the_sum_of_two_losses_that_each_have_their_backward():
+    update = "optimizer.zero_grad()\nloss.backward(), other.backward()\noptimizer.step()"
+    loops.check(LOSS + "other = model(-x).abs().mean()\nboth = loss + other", update=update)
+
+
+@pytest.mark.parametrize(
+    ("residual", "mark"),
+    [
+        ("slope(u, x) - x.cos()", ""),
+        ("slope(slope(u, x)[:, 0], x)", ""),
+        ("slope(u, x).norm(dim=1) - 1", DROPPED),
+    ],
+)
+def test_an_equation_is_a_loss_and_a_gradient_penalty_is_not(residual, mark):
+    forward = f"""
+        u = model(x.requires_grad_())
+        print(F.mse_loss(u, y).item()){mark}
+        loss = ({residual}).square().mean()
+    """
+    loops.check(forward, SLOPE)
+
+
+@pytest.mark.parametrize(("also", "mark"), [("model", ""), ("head", "  # fault: misplaced-clip")])
+def test_clipping_a_frozen_network(also, mark):
+    clips = f"{CLIP.format('teacher')}{mark}\n{CLIP.format(also)}\noptimizer.step()"
+    update = loops.UPDATE.replace("optimizer.step()", clips)
+    loops.check(before="teacher = nn.Linear(4, 1).requires_grad_(False)", update=update)
