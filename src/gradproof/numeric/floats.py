@@ -70,14 +70,18 @@ def nudge(tensor: Tensor, keep: int, seed: int) -> None:
 
 def noise(like: Tensor, seed: int, size: float = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
     """Noise, shaped like a real tensor. No element is near zero, so none goes untested."""
-    generator = torch.Generator().manual_seed(seed)
-    count = like.numel()
-    pool = torch.rand(min(count, _POOL), generator=generator, dtype=dtype, device="cpu")
-    pool = (2 * pool - 1).to(like.device)
+    return fill_with_noise(torch.empty(like.shape, dtype=dtype, device=like.device), seed, size)
+
+
+def fill_with_noise(memory: Tensor, seed: int, size: float) -> Tensor:
+    """A large tensor repeats it: a number for each weight would cost more than the model does."""
+    generator, count = torch.Generator().manual_seed(seed), min(memory.numel(), _POOL)
+    pool = torch.rand(count, generator=generator, dtype=memory.dtype, device="cpu")
+    pool = (2 * pool - 1).to(memory.device)
     pool = (pool + pool.sign() / 2) * size
-    if count > _POOL:  # Drawing a number per weight would cost more than running the model.
-        pool = pool.repeat(count // _POOL + 1)[:count]
-    return pool.view(like.shape)
+    for piece in memory.view(-1).split(_POOL):
+        piece.copy_(pool[: len(piece)])
+    return memory
 
 
 def sample(tensor: Tensor) -> Tensor:

@@ -31,13 +31,21 @@ class Directions:
         self._enlarged: set[int] = set()
         self._seeds = itertools.count(1)
 
-    def draw(self, style: Style = "tensor", keys: Iterable[int] | None = None) -> Direction:
+    def draw(
+        self,
+        style: Style = "tensor",
+        keys: Iterable[int] | None = None,
+        over: Direction | None = None,
+    ) -> Direction:
+        """It is written `over` a used one, if given: fresh pages are slow, and it needs many."""
         direction = {}
         for key in self.tensors if keys is None else keys:
             tensor = self.tensors[key]
-            move = floats.noise(
-                tensor, next(self._seeds), self.sizes[key] if style == "tensor" else 1
-            )
+            seed, size = next(self._seeds), self.sizes[key] if style == "tensor" else 1
+            if over and key in over:
+                move = floats.fill_with_noise(over[key], seed, size)
+            else:
+                move = floats.noise(tensor, seed, size)
             if style == "element" and key not in self._enlarged:
                 _multiply(move, tensor)
             direction[key] = self._unpinned(key, move)

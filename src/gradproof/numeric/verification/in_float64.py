@@ -55,16 +55,17 @@ class Float64Verifier:
     def _examine(self, point: Point) -> Slope | bool:
         """A slope that differs; or else whether the slopes were shown to agree."""
         is_proved = is_doubted = False
+        used: Direction = {}
         for style, group in self._tests(point):
             if style == "unit" and is_proved:
                 break
             faint = is_proved or bool(group)
-            slope = point.measure(self.directions.draw(style, group), faint=faint)
+            slope = point.measure(self.directions.draw(style, group, used), faint=faint)
             if self._matters(point, slope):
                 return slope
             is_doubted |= slope.is_doubtful and not slope.differs
             is_proved = is_proved or (not group and self._covers_everything(slope, style))
-            del slope  # A direction is as large as the model.
+            used |= slope.direction
         return is_proved and not is_doubted
 
     def _tests(self, point: Point) -> list[tuple[Style, list[int] | None]]:
