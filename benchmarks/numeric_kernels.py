@@ -13,6 +13,7 @@ import statistics
 import sys
 import time
 import warnings
+from unittest import mock
 
 import torch
 
@@ -24,9 +25,11 @@ from numeric.kernels.catalogue import KERNELS, cases  # noqa: E402
 
 def gradcheck(function, inputs, **tolerances) -> bool:
     """In the kernel's own dtype, since it has no other."""
-    return torch.autograd.gradcheck(
-        function, inputs, fast_mode=True, raise_exception=False, **tolerances
-    )
+    # After a failure it would work out the whole Jacobian, only to word its message.
+    with mock.patch.object(sys.modules["torch.autograd.gradcheck"], "_run_slow_mode_and_get_error"):
+        return torch.autograd.gradcheck(
+            function, inputs, fast_mode=True, raise_exception=False, **tolerances
+        )
 
 
 def assert_close(function, reference, inputs) -> bool:
