@@ -168,7 +168,9 @@ def test_bad_arguments_and_the_users_own_errors():
         compare(identity, lambda x: 1 / 0, randn(3))
 
 
-@pytest.mark.parametrize("wrap", [lambda ids: ids, lambda ids: int(ids) * 16])
+@pytest.mark.parametrize(
+    "wrap", [identity, lambda ids: int(ids) * 16, lambda ids: ids.to(torch.uint64)]
+)
 def test_large_integers_are_compared_exactly(wrap):
     ids = torch.tensor([2**60])
     assert compare(wrap, lambda ids: wrap(ids + 1), ids).verdict == "different"

@@ -180,3 +180,33 @@ def test_a_compiled_backward_is_verified():
     assert verify(torch.compile(lambda x: layer(x).sin(), backend=backend), x).verdict == "wrong"
     stopped = torch.compile(lambda x: layer(x) / x.norm().detach(), backend=backend)
     assert "not checked: the compiled code" in str(verify(stopped, x))
+
+
+def test_a_kernel_that_truncates_to_tf32_is_not_wrong():
+    def tf32(x):
+        return (x.contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32)
+
+    def product(factor):
+        class Product(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: tf32(x) @ weight)
+            backward = staticmethod(lambda ctx, grad: factor * tf32(grad) @ weight.T)
+
+        return Product.apply
+
+    weight, x = tf32(randn(32, 32)), randn(32, 32)
+    assert verify(product(1), x).verdict == "correct"
+    assert verify(product(1.01), x).verdict == "wrong"
+
+
+def test_kinks_in_16_bits_are_not_taken_for_a_wrong_factor():
+    torch.manual_seed(0)
+    layers = [nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)]
+    model, x = nn.Sequential(*layers).bfloat16().requires_grad_(False), randn(8, 16).bfloat16()
+    model[0].weight.requires_grad_()
+    assert verify(lambda: refusing(F.silu)(model(x))).verdict != "wrong"
+
+
+def test_integers_beside_a_kernel_are_compared_exactly():
+    ids, x = torch.arange(1000), randn(3).bfloat16()
+    result = compare(lambda x: (ids, x.sin()), lambda x: (ids + (ids == 500), sine()(x)), x)
+    assert result.verdict == "different" and result.differences[0].index == (500,)

@@ -47,7 +47,7 @@ class Dithering:
         self._bits = min(pair.f.native_run.bits, pair.g.native_run.bits, 24)
         common = pair.f.tensors.keys() & pair.g.tensors.keys()
         self._movable = {*common, *pair.copies, *pair.copies.values()}
-        self._tallies = {name: _Tally(pair.native, name) for name in pair.native.f}
+        self._tallies = {name: _Tally(pair, name) for name in pair.native.f}
 
     def readings(self) -> dict[str, Reading]:
         done = 0
@@ -100,8 +100,9 @@ class Dithering:
 class _Tally:
     """The mean and the spread of the gap in one result, element by element."""
 
-    def __init__(self, native: Sample, name: str) -> None:
-        self._f, self._g = native.f[name], native.g[name]
+    def __init__(self, pair: Pair, name: str) -> None:
+        self._f, self._g = pair.native.f[name], pair.native.g[name]
+        self._is_exact = name in pair.exact
         self.count = 0
         self._native_norm = 0.0
         self._mean, self._squares, self._native_mean = (
@@ -142,6 +143,8 @@ class _Tally:
 
     def _outliers(self, least: float) -> Tensor:
         """A few elements that are far off barely move the norm."""
+        if self._is_exact:  # Rounding may tip an integer over, but not in every run.
+            return (self._mean.abs() >= 1) & (self._squares == 0) & (self._f != self._g)
         errors = (self._squares.clamp(min=0) / (self.count * (self.count - 1))).sqrt_()
         errors.clamp_(min=floats.norm(errors) / math.sqrt(errors.numel() or 1))
         allowed = self._f.abs().clamp_(min=self._usual()).mul_(3 * least).add_(errors, alpha=12)

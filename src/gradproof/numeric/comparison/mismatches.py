@@ -5,10 +5,12 @@ from __future__ import annotations
 from contextlib import suppress
 
 import torch
+from torch import Tensor
 
 from gradproof.numeric import floats
 from gradproof.numeric.comparison.pair import Pair
 from gradproof.numeric.errors import Failed, Inconclusive
+from gradproof.numeric.rerun.rerunner import Values
 from gradproof.report import wording
 
 PLAIN = (str, bytes, int)  # results that no tensor can hold, and that `==` compares exactly
@@ -63,19 +65,25 @@ def _in_large_integers(pair: Pair) -> str | None:
     """Beyond 2 ** 40 or so, a gap of 1 would pass for rounding."""
     if all(floats.largest(pair.native.f[name]) < 2**40 for name in pair.outputs):
         return None
-    f, g = (pair.integers(side, None) for side in (pair.f, pair.g))
-    where = {name: f[name] != g[name] for name in f if name in g}
+    f, g = pair.integers(pair.f, None), pair.integers(pair.g, None)
+    where = {name: _unequal(f[name], g[name]) for name in f if name in g}
     with suppress(Failed):  # Integers that were made from floats may differ through rounding.
-        fine_f, fine_g = (pair.integers(side, torch.float64) for side in (pair.f, pair.g))
+        fine_f, fine_g = pair.integers(pair.f, torch.float64), pair.integers(pair.g, torch.float64)
         if floats.same_shapes(f, fine_f) and floats.same_shapes(g, fine_g):
-            where = {name: found & (fine_f[name] != fine_g[name]) for name, found in where.items()}
+            where = {name: at & _unequal(fine_f[name], fine_g[name]) for name, at in where.items()}
+    return _first_unequal(f, g, where)
+
+
+def _unequal(a: Tensor, b: Tensor) -> Tensor:
+    return a.long() != b.long()  # PyTorch can't mix signed and unsigned.
+
+
+def _first_unequal(f: Values, g: Values, where: Values) -> str | None:
     for name, found in where.items():
         if found.any():
             index = tuple(found.nonzero()[0].tolist())
-            at = f" at {list(index)}" if index else ""
-            return (
-                f"the {name}{at} is {int(f[name][index])} from f and {int(g[name][index])} from g"
-            )
+            at, a, b = f" at {list(index)}" if index else "", f[name][index], g[name][index]
+            return f"the {name}{at} is {a.item()} from f and {b.item()} from g"
     return None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import platform
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -20,7 +20,6 @@ from gradproof.numeric.errors import Failed, Inconclusive
 from gradproof.numeric.rerun.dispatch_mode import Draw
 from gradproof.numeric.rerun.rerunner import GRADIENT, SCALAR_WEIGHT, Rerunner, Run, Values
 from gradproof.numeric.results import Comparison
-from gradproof.report import wording
 
 Verdict = tuple[Literal["identical", "round-off", "different"], str]
 
@@ -72,12 +71,11 @@ class Pair:
         self.effects: dict[str, tuple[Effect, Effect]] = {}
         self.copies: dict[int, int] = {}  # f's tensors, of which g uses a copy
         self.forms: dict[str, Form] = {}
+        self.exact: set[str] = set()  # the results that are integers or booleans
 
         wanted = f.differentiable_inputs()
-        masks = [key for key in wanted if floats.is_mask(trees.real(f.tensors[key]))]
-        masks = masks if len(masks) < len(wanted) else []
         for side in (f, g):
-            side.force([key for key in wanted if key not in masks], partial(self._try, side))
+            side.force(_without_masks(f, wanted), partial(self._try, side))
         # A backward of its own has freed the graph, and has left the gradients that matter.
         ran_backward = any(form.ran_backward for form in self.forms.values())
         if self.forms["f"].dtypes and not (self.broken or ran_backward):
@@ -154,7 +152,9 @@ class Pair:
         is_bare = dtype is None and side.native_run.is_compiled
         with side.run(dtype, bare=is_bare, **options) as run:
             run.values.clear()  # Those are float64, whatever the run's precision.
-            values = {name: _copy(tensor) for name, tensor in self._results(side, run).items()}
+            values = self._results(side, run)
+            self.exact |= {name for name, value in values.items() if not trees.is_float(value)}
+            values = {name: _copy(value) for name, value in values.items()}
             run.given.clear()
             _release_freed_memory(values)
             if backward and self.shared:
@@ -164,10 +164,10 @@ class Pair:
         return values
 
     def integers(self, side: Rerunner, dtype: torch.dtype | None) -> Values:
-        """Its int64 results, of which float64 keeps only the first 53 bits."""
+        """Its 64-bit integer results, of which float64 keeps only the first 53 bits."""
         with side.run(dtype, bare=dtype is None and side.native_run.is_compiled) as run:
             results = self._results(side, run).items()
-            return {name: value.clone() for name, value in results if value.dtype == torch.int64}
+            return {n: v.clone() for n, v in results if v.dtype in (torch.int64, torch.uint64)}
 
     def _results(self, side: Rerunner, run: Run) -> Values:
         left = {name: both[side is self.g].read(side, run) for name, both in self.effects.items()}
@@ -220,7 +220,7 @@ class Pair:
     def _counterparts(self) -> dict[int, int]:
         """For each of f's tensors that g uses too, or has a copy of, the id of g's."""
         common = self.f.tensors.keys() & self.g.tensors.keys()
-        own = [[key for key in side.tensors if key not in common] for side in (self.f, self.g)]
+        own = _own((self.f.tensors, self.g.tensors), common)
         changed = {effect.key for form in self.forms.values() for effect in form.effects}
         only_changed = ([key for key in keys if key in changed] for keys in own)
         self.copies |= self._copies(*own) or self._copies(*only_changed)
@@ -228,8 +228,7 @@ class Pair:
 
     def _leave_out(self, what: str, side: Rerunner, keys: Collection[int], why: str) -> None:
         if keys:
-            names = wording.some([side.name_of(key) for key in keys], 4)
-            self.notes.append(f"not compared: {what} {names}, {why}")
+            self.notes.append(f"not compared: {what} {side.names_of(keys)}, {why}")
 
     def _share(self, refused: list[int]) -> None:
         """Find the gradients to compare: of the inputs, and of tensors in common or copied."""
@@ -238,7 +237,7 @@ class Pair:
         left_out = {*refused, *self._behind_captured_results()}
         inputs = [key for key in self.f.input_names if key in f or key in g]
         common = {key: key for key in [*inputs, *filter(g.__contains__, f)]}
-        own = [[key for key in keys if key not in common] for keys in (f, g)]
+        own = _own((f, g), common)
         self.copies = self._copies(*own)
         for ours, theirs in (common | self.copies).items():
             if ours not in left_out:
@@ -287,6 +286,16 @@ def weights(outputs: Values, dither: int = 0) -> Values:
             weight *= 1 + floats.scramble(weight, (dither + 1) // 2) * (-1) ** dither / 32
         found[path] = weight.bfloat16()
     return found
+
+
+def _without_masks(side: Rerunner, keys: list[int]) -> list[int]:
+    """If every input looks like a mask, none is."""
+    return [key for key in keys if not floats.is_mask(trees.real(side.tensors[key]))] or keys
+
+
+def _own(keys: Iterable[Iterable[int]], shared: Collection[int]) -> list[list[int]]:
+    """For f and for g, the tensors that are its own."""
+    return [[key for key in used if key not in shared] for used in keys]
 
 
 def _release_freed_memory(values: Values) -> None:

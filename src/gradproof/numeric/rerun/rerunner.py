@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,7 @@ from gradproof.numeric.rerun.copies import Adjust, Copies
 from gradproof.numeric.rerun.dispatch_mode import Kernels, NativeRun
 from gradproof.numeric.rerun.function_mode import Calls, Observer, enter
 from gradproof.numeric.rerun.snapshot import State
+from gradproof.report import wording
 
 Values = dict[str, Tensor]  # real float64 copies of the outputs, by path
 GRADIENT = "gradient of "  # starts the name of a gradient among such values
@@ -72,19 +73,14 @@ class Run:
     def gradients(self, weights: Mapping[str, Tensor]) -> dict[int, Tensor | None]:
         """The gradient for every outside tensor that was used and asks for one."""
         copies = self.copies
-        wanted = [(key, twin) for key, twin in copies.copies.items() if key in copies.used]
-        wanted = [(key, twin) for key, twin in wanted if twin.requires_grad]
-        for _, twin in wanted:
+        twins = {k: t for k, t in copies.copies.items() if k in copies.used and t.requires_grad}
+        for twin in twins.values():
             twin.grad = None
-        exposed = [(key, copies.originals[key]) for key in copies.exposed]
-        found = self.backward(weights, [leaf for _, leaf in wanted + exposed])
+        leaves = [*twins.values(), *(copies.originals[key] for key in copies.exposed)]
+        parts = list(zip([*twins, *copies.exposed], self.backward(weights, leaves), strict=True))
         # A reversible layer calls `backward` from inside its own, which fills `.grad` instead.
-        found += [twin.grad if twin.is_leaf else None for _, twin in wanted]
-        totals: dict[int, Tensor | None] = {}
-        for (key, _), part in zip(wanted + exposed + wanted, found, strict=True):
-            total = totals.get(key)
-            totals[key] = total if part is None else part if total is None else total + part
-        return totals
+        parts += [(key, twin.grad) for key, twin in twins.items() if twin.is_leaf]
+        return _summed(parts)
 
 
 class Rerunner:
@@ -122,6 +118,9 @@ class Rerunner:
     def name_of(self, key: int) -> str:
         name = self.input_names.get(key) or self._state.names.get(key)
         return name or f"a tensor of shape {tuple(self.tensors[key].shape)}"
+
+    def names_of(self, keys: Iterable[int]) -> str:
+        return wording.some([self.name_of(key) for key in keys], 4)
 
     def differentiable_inputs(self) -> list[int]:
         """The inputs to ask a gradient for: none if the user has already chosen some."""
@@ -272,3 +271,11 @@ class Rerunner:
 def nudging(bits: int, seed: int) -> Adjust:
     """Move every outside number by about one part in `2 ** bits`."""
     return lambda _, twin: floats.nudge(twin, bits, seed) if trees.is_float(twin) else None
+
+
+def _summed(parts: list[tuple[int, Tensor | None]]) -> dict[int, Tensor | None]:
+    totals: dict[int, Tensor | None] = {}
+    for key, part in parts:
+        total = totals.get(key)
+        totals[key] = total if part is None else part if total is None else total + part
+    return totals

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import copy
 import math
+import operator
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,6 +34,7 @@ _STAGES = {3: 100.0, 8: 12.0, 24: 4.0, 48: 3.0, 96: 2.5}
 _MARGINS = {3: 3.0, 8: 3.0, 24: 2.0, 48: 1.6, 96: 1.4}
 _LEAST_FACTOR = 0.005  # rounding a constant to bfloat16 makes a factor of up to 0.4%
 _MOST_RUNGS = 12
+_TF32_DIGIT = 2.0**-11
 
 
 class Function(Protocol):
@@ -95,7 +97,7 @@ class Check:
         self, function: Function, inputs: Tensors, centre: Outputs, bits: int, effort: Effort
     ) -> None:
         self._function, self._inputs, self._centre = function, inputs, centre
-        self._bits = bits = min(bits, floats.BITS[torch.float32])
+        self._bits = bits = min(bits, 24)
         self._effort, self._floor = effort, max(effort.least_gap, 4 * 2.0**-bits)
         self._goal = max(2 * self._floor, 12.8 * 2.0**-bits)  # for the resolution: 5% in bfloat16
         self._first_step = max(2.0 ** (-bits / 4 + 1), 2.0**-5) if bits < 24 else 2.0**-6
@@ -111,9 +113,10 @@ class Check:
         first = self._judge(self._first_step)
         # This test is cheap, so it goes first if nothing else seems amiss.
         is_early = first.gap < 2 * first.noise and self._may_hide_a_factor(first, self._first_step)
-        factor = self._wrong_factor() if is_early else None
-        if self._effort is GLANCE or (factor and factor.gap > self._effort.least_gap):
-            return factor or first
+        if is_early and (factor := self._wrong_factor()):
+            return factor
+        if self._effort is GLANCE:
+            return first
         reading, step = self._search(first)
         if not is_early and self._may_hide_a_factor(reading, step):
             return self._wrong_factor() or reading
@@ -185,23 +188,23 @@ class Check:
         if not readings:
             return Reading("unclear"), steps[0]
         step = min(readings, key=lambda step: readings[step].noise)
-        reading = readings[step]
+        return self._last_word(step, readings[step]), step
+
+    def _last_word(self, step: float, reading: Reading) -> Reading:
         for count in self._counts()[2:]:
             if reading.noise > 0.25 or not self._sample(step, count):
                 break
             reading = self._reading(step, count)
             if self._differs(reading, count):
-                return replace(reading, outcome="differs"), step
-            if self._is_sharp(reading) and reading.gap <= 2 * reading.noise:
-                return self._agreement(reading), step
+                return replace(reading, outcome="differs")
+            is_sharp = reading.resolution <= self._effort.worst_resolution
+            if is_sharp and reading.gap <= 2 * reading.noise:
+                return self._agreement(reading)
         is_faint = self._scale(step) <= 4 * _rms(t.rounding for t in self._trials[step])
-        return replace(reading, outcome="faint" if is_faint else "unclear"), step
+        return replace(reading, outcome="faint" if is_faint else "unclear")
 
     def _differs(self, reading: Reading, count: int) -> bool:
         return reading.gap > max(self._floor, _STAGES[count] * reading.noise)
-
-    def _is_sharp(self, reading: Reading) -> bool:
-        return reading.resolution <= self._effort.worst_resolution
 
     def _agreement(self, reading: Reading) -> Reading:
         resolution = max(reading.resolution, 1.5 * self._floor)  # A gap of just the floor may pass.
@@ -212,14 +215,11 @@ class Check:
         is_flat = not any(trial.outer.measured for trial in trials)
         if is_flat and not self._is_relative and self._is_tiny(step):
             return Reading("unclear")  # Rounding may have absorbed the whole step.
-        gap = _rms(sum(trial.gaps) / 2 for trial in trials)
-        noise = _rms((trial.gaps[0] - trial.gaps[1]) / 2 for trial in trials)
-        noise = max(noise, _rms(trial.rounding for trial in trials))
-        margin = min((m for least, m in _MARGINS.items() if least <= count), default=math.inf)
-        bound = margin * min(_rms(trial.gaps[side] for trial in trials) for side in (0, 1))
+        gap, noise, bound = (_share(size, scale) for size in _sizes(trials))
+        # TF32 truncates, which leaves a gap that no step shrinks. Its noise gives that away.
+        noise = max(noise, min(4 * step * noise, _TF32_DIGIT))
         worst = max(trials, key=lambda trial: abs(trial.gaps[1])).inner
         factor = _constant_factor([trial.outer for trial in trials])
-        gap, noise, bound = (_share(size, scale) for size in (gap, noise, bound))
         return Reading("unclear", gap, noise, bound, factor, worst.measured, worst.claimed)
 
     def _is_tiny(self, step: float) -> bool:
@@ -244,22 +244,26 @@ class Check:
 
     def _factor_at(self, step: float) -> Reading:
         for count in (4, 12, 36):
-            trials = self._sample(step, count)
-            scale = abs(statistics.fmean(t.outer.measured for t in trials)) if trials else 0
-            if not scale:
+            if not (trials := self._sample(step, count)):
                 break
-            (gap, noise), (inner, inner_noise) = (
-                _mean_and_error([trial.gaps[side] / scale for trial in trials]) for side in (0, 1)
-            )
+            gap, noise = _excess([trial.outer for trial in trials])
+            inner, inner_noise = _excess([trial.inner for trial in trials])
             # Curvature may cancel a factor over the outer step, and hardly touches the inner one.
             if max(abs(gap) + 4 * noise, abs(inner) - 2 * inner_noise) < _LEAST_FACTOR * 1.5:
                 return Reading("agrees")
             drift = abs(gap - inner)
-            if count > 4 and abs(gap) > max(_LEAST_FACTOR, 5 * noise, 3 * drift):
+            least = max(_LEAST_FACTOR, self._effort.least_gap, 5 * noise, 3 * drift)
+            if count > 4 and abs(gap) > least and self._recurs(gap, step):
                 return Reading("differs", abs(gap), noise, math.inf, 1 + gap, *trials[0].outer[:2])
             if drift > abs(gap) / 2 + 4 * math.hypot(noise, inner_noise):
                 break
         return Reading("unclear")
+
+    def _recurs(self, gap: float, step: float) -> bool:
+        """Among many kinks, two long steps may err alike. A true factor is in a shorter one too."""
+        slopes = [trial.inner for trial in self._sample(step / _RATIO, 12)]
+        found, noise = _excess(slopes) if slopes else (gap, 0.0)
+        return abs(found - gap) <= abs(gap) / 3 + 3 * noise
 
     def _sample(self, step: float, count: int) -> list[_Trial]:
         """At least `count` trials; none if the step leaves the function's domain."""
@@ -365,8 +369,22 @@ def _constant_factor(slopes: Sequence[_Slope]) -> float | None:
     return factor if factor and left < min(gap, _rms(s.claimed for s in slopes)) / 30 else None
 
 
-def _mean_and_error(numbers: Sequence[float]) -> tuple[float, float]:
-    return statistics.fmean(numbers), statistics.stdev(numbers) / math.sqrt(len(numbers))
+def _sizes(trials: Sequence[_Trial]) -> tuple[float, float, float]:
+    """The gap that both steps share, the noise between them, and a bound on the true gap."""
+    outer, inner = zip(*(trial.gaps for trial in trials), strict=True)
+    gap = _rms(map(operator.add, outer, inner)) / 2
+    noise = max(_rms(map(operator.sub, outer, inner)) / 2, _rms(t.rounding for t in trials))
+    margin = min((m for least, m in _MARGINS.items() if least <= len(trials)), default=math.inf)
+    return gap, noise, margin * min(_rms(outer), _rms(inner))
+
+
+def _excess(slopes: Sequence[_Slope]) -> tuple[float, float]:
+    """By what share the claimed slopes exceed the measured ones, and the standard error of that."""
+    measured = statistics.fmean(slope.measured for slope in slopes)
+    if not measured:
+        return 0.0, math.inf
+    gaps = [(slope.claimed - slope.measured) / measured for slope in slopes]
+    return statistics.fmean(gaps), statistics.stdev(gaps) / math.sqrt(len(gaps))
 
 
 def _rms(numbers: Iterable[float]) -> float:
