@@ -33,12 +33,12 @@ def their_errors_as_failed() -> Iterator[None]:
         yield
     except (Failed, Inconclusive):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
         ours = [code for code in codes if code.co_filename.startswith(_FOLDER)]
         # PyTorch lacks many operations for unusual tensors, whoever asks for them.
         if ours[-1] is call_theirs.__code__ or isinstance(error, NotImplementedError):
-            raise Failed(quote(error)) from error
+            raise Failed(_quote(error)) from error
         raise
 
 
@@ -53,6 +53,6 @@ def their_errors_as_raised() -> Iterator[None]:
         raise original from original.__cause__
 
 
-def quote(error: BaseException) -> str:
+def _quote(error: BaseException) -> str:
     first_line = (str(error).strip().splitlines() or [""])[0]
     return f"{type(error).__name__}: {first_line[:300]}".removesuffix(": ")

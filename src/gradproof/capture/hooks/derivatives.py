@@ -64,9 +64,8 @@ class Derivatives:
         known = self._subjects.get(function)
         if function in self._subjects and not (known and known.attempts_left):
             return
-        outputs = [output for output in trees.tensors(result) if output.requires_grad]
-        live = [place for place, a in enumerate(args) if _needs_gradient(a)]
-        if not outputs or not live or not torch.is_grad_enabled():
+        live, outputs = _differentiated(args, result)
+        if not (live and outputs):
             return
         subject = self._subjects[function] = known or self._subject(function, frame)
         if subject is None:
@@ -75,9 +74,8 @@ class Derivatives:
             subject.attempts_left = 0
             self._list(subject, obstacle)
             return
-        device = args[live[0]].device.type
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        self._attempt(subject, FunctionCall(apply, args, live, autocast), outputs[0].grad_fn)
+        call = FunctionCall(apply, args, live, _autocast_on(args[live[0]].device.type))
+        self._attempt(subject, call, outputs[0].grad_fn)
 
     def finish(self) -> None:
         """Measure what waits, in this process. Only for a program that will not go on."""
@@ -160,8 +158,18 @@ def _in_a_fork(call: FunctionCall, is_on_cpu: bool, seconds: float) -> Measureme
     return sealed_fork.call(lambda: measure(call, seconds), seconds)
 
 
-def _needs_gradient(argument: object) -> bool:
-    return isinstance(argument, Tensor) and argument.requires_grad and argument.numel() > 0
+def _differentiated(args: tuple[Any, ...], result: Any) -> tuple[list[int], list[Tensor]]:
+    """The places of the arguments that need a gradient, and the outputs that have one."""
+    if not torch.is_grad_enabled():
+        return [], []
+    live = [
+        n for n, a in enumerate(args) if isinstance(a, Tensor) and a.requires_grad and a.numel()
+    ]
+    return live, [output for output in trees.tensors(result) if output.requires_grad]
+
+
+def _autocast_on(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def _is_trusted(filename: str) -> bool:
@@ -170,8 +178,7 @@ def _is_trusted(filename: str) -> bool:
 
 def _obstacle(args: tuple[Any, ...], live: list[int], outputs: list[Tensor]) -> str:
     """Why copies of the arguments can't stand for this call, if they can't."""
-    parts = [part for a in args for part in (a if isinstance(a, list | tuple) else [a])]
-    if any(map(callable, parts)):
+    if any(map(_holds_code, args)):
         return "it is given functions or modules, which may use other tensors"
     tensors = [*trees.tensors(args), *outputs]
     if private.is_being_traced() or not all(map(_is_plain, tensors)):
@@ -179,6 +186,10 @@ def _obstacle(args: tuple[Any, ...], live: list[int], outputs: list[Tensor]) -> 
     if any(tensor.is_complex() for tensor in (*(args[place] for place in live), *outputs)):
         return "it works on complex numbers"
     return "its tensors are in a capturing CUDA graph" if _is_capturing(tensors) else ""
+
+
+def _holds_code(argument: object) -> bool:
+    return any(map(callable, argument if isinstance(argument, list | tuple) else [argument]))
 
 
 def _is_plain(tensor: Tensor) -> bool:

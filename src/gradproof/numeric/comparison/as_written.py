@@ -58,20 +58,23 @@ def _telling(pair: Pair, readings: dict[str, Reading]) -> dict[str, Reading]:
         pair.notes.append(f"not compared: the {name}, which is zero but for rounding")
     telling = {name: reading for name, reading in readings.items() if name not in faint}
     for name, reading in telling.items():
-        size = floats.norm(pair.native.f[name]) or 1.0
-        as_given = floats.norm(pair.native.gap(name)) / size
-        if reading.resolution > _WORST_RESOLUTION or reading.is_doubtful:
-            pair.require_same_noise()
-            raise Inconclusive(
-                f"the {name} differs by {percent(as_given)}, and rounding or randomness moves it "
-                "too much to tell why"
-            )
-        if as_given > 8 * (reading.usual_gap + reading.resolution):
-            raise Inconclusive(
-                f"the {name} differs by {percent(as_given)} at these very inputs, and by far less "
-                "close by, as on a threshold"
-            )
+        _require_agreement(pair, name, reading)
     return telling
+
+
+def _require_agreement(pair: Pair, name: str, reading: Reading) -> None:
+    as_given = floats.norm(pair.native.gap(name)) / (floats.norm(pair.native.f[name]) or 1.0)
+    if reading.resolution > _WORST_RESOLUTION or reading.is_doubtful:
+        pair.require_same_noise()
+        raise Inconclusive(
+            f"the {name} differs by {percent(as_given)}, and rounding or randomness moves it "
+            "too much to tell why"
+        )
+    if as_given > 8 * (reading.usual_gap + reading.resolution):
+        raise Inconclusive(
+            f"the {name} differs by {percent(as_given)} at these very inputs, and by far less "
+            "close by, as on a threshold"
+        )
 
 
 def _explain(

@@ -104,6 +104,9 @@ class Gaps:
         limit = 64 * native + 2.0 ** (6 - min(bits, 24)) * self._pool(self._size(name), name)
         if (gap > limit).any() or not self._jiggled:
             return "real"
+        return self._beside_stored_rounding(name, gap, native, bits)
+
+    def _beside_stored_rounding(self, name: str, gap: Tensor, native: Tensor, bits: int) -> Kind:
         (effect, upheaval), elsewhere = self._jiggled[name], ~self.where[name]
         ratio = float((gap / effect).masked_fill_(elsewhere, 0).max())
         roundings = 8 if bits >= 24 else 2  # A 16-bit table is usually a finer one, rounded once.

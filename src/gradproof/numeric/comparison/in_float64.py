@@ -49,10 +49,7 @@ class Float64Comparer:
         self.pair, self.double, self.result = pair, double, result
 
     def verdict(self) -> Verdict:
-        pair, double, single = self.pair, self.double, self.pair.native
-        if floats.bits(pair.coarsest) < 24:
-            single = Sample(*(_climb(pair, side, torch.float32) for side in (pair.f, pair.g)))
-            pair.record("float32", single, self.result)
+        pair, double, single = self.pair, self.double, self._in_float32()
         pair.record("float64", double, self.result)
         self._rank()
         kinds, where = self._judge(single)
@@ -70,6 +67,14 @@ class Float64Comparer:
                 "even for float64, or it uses constants that were rounded beforehand"
             )
         return self._agreement("stored" in kinds.values())
+
+    def _in_float32(self) -> Sample:
+        pair = self.pair
+        if floats.bits(pair.coarsest) >= 24:
+            return pair.native
+        single = Sample(*(_climb(pair, side, torch.float32) for side in (pair.f, pair.g)))
+        pair.record("float32", single, self.result)
+        return single
 
     def _judge(self, single: Sample) -> tuple[dict[str, Kind], dict[str, Tensor]]:
         gaps = Gaps(self.pair, single, self.double)

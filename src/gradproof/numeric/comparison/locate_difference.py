@@ -51,19 +51,24 @@ class _Broadcast:
     def repairs(self) -> Iterator[tuple[int, Shape]]:
         """Each operand that is stretched, with each other way to line it up."""
         for place, shape in enumerate(self.shapes):
-            sizes = [size for size in shape if size > 1]
-            if not sizes or _count(shape) == _count(self.result):
-                continue
-            for axes in itertools.combinations(range(len(self.result)), len(sizes)):
-                other = tuple(n if axis in axes else 1 for axis, n in enumerate(self.result))
-                is_new = other != (1,) * (len(other) - len(shape)) + shape
-                if is_new and [self.result[axis] for axis in axes] == sizes:
-                    yield place, other
+            if 1 < _count(shape) < _count(self.result):
+                yield from ((place, other) for other in self._other_alignments(shape))
+
+    def _other_alignments(self, shape: Shape) -> Iterator[Shape]:
+        sizes = [size for size in shape if size > 1]
+        for axes in itertools.combinations(range(len(self.result)), len(sizes)):
+            other = tuple(n if axis in axes else 1 for axis, n in enumerate(self.result))
+            is_new = other != (1,) * (len(other) - len(shape)) + shape
+            if is_new and [self.result[axis] for axis in axes] == sizes:
+                yield other
 
     def line(self, side: Rerunner, remedy: str = "") -> Related:
         shapes = " and ".join(map(str, self.shapes))
         label = f"in {side.name}, shapes {shapes} broadcast to {self.result}{remedy}"
         return Related(label, self.where.location)
+
+
+_Suspect = tuple[Rerunner, _Broadcast, Values]  # the last is what the other function gives
 
 
 def broadcasts(pair: Pair, *, repair: bool = True) -> list[Related]:
@@ -77,10 +82,14 @@ def broadcasts(pair: Pair, *, repair: bool = True) -> list[Related]:
     own.sort(key=lambda entry: not entry[1].all_grow)
     limit = 1e-6 * min(_gap(f, g), max(map(floats.largest, f.values()), default=0.0))
     proved = _proved(own, limit) if repair and f else []
-    return proved or [found.line(side) for side, found, _ in own if found.all_grow][:3]
+    return proved or _suspicious(own)
 
 
-def _proved(suspects: list[tuple[Rerunner, _Broadcast, Values]], limit: float) -> list[Related]:
+def _suspicious(suspects: list[_Suspect]) -> list[Related]:
+    return [found.line(side) for side, found, _ in suspects if found.all_grow][:3]
+
+
+def _proved(suspects: list[_Suspect], limit: float) -> list[Related]:
     trials = ((*entry, way) for entry in suspects for way in entry[1].repairs())
     for side, found, target, (place, shape) in itertools.islice(trials, _MOST_REPAIRS):
         with suppress(Failed):
@@ -155,7 +164,7 @@ def _repaired(side: Rerunner, broadcast: _Broadcast, place: int, shape: Shape) -
 
 def _gap(a: Values, b: Values) -> float:
     a, b = ({path: value.squeeze() for path, value in side.items()} for side in (a, b))
-    if not floats.same_shapes(a, b) or any((a[p].isfinite() != b[p].isfinite()).any() for p in a):
+    if not floats.resemble(a, b):
         return torch.inf
     return max((floats.largest(floats.difference(a[path], b[path])) for path in a), default=0.0)
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from gradproof.numeric import floats
 from gradproof.numeric.results import Difference
 
+_Matches = Callable[[Tensor, Tensor], bool]
+
 
 def describe(f: Tensor, g: Tensor, where: Tensor) -> str | None:
     """The pattern in the values and in the positions marked by `where`, if there is one."""
@@ -30,9 +32,8 @@ def _relations(f: Tensor, g: Tensor, where: Tensor) -> Iterator[str]:
         return bool(((a - b).abs_() <= tolerance).all())
 
     a, b = (f.flatten(), g.flatten()) if where.all() else (f[where], g[where])
-    for name, values in (("f", a), ("g", b)):
-        if not values.any():
-            yield f"it is zero in {name}"
+    if not (a.any() and b.any()):
+        yield f"it is zero in {'g' if a.any() else 'f'}"
     factor = float((a * b).sum() / (a * a).sum())
     if where.numel() == 1:
         yield f"g is {_factor(factor)} times f"
@@ -45,23 +46,26 @@ def _relations(f: Tensor, g: Tensor, where: Tensor) -> Iterator[str]:
     yield from _rearrangements(f, g, matches)
 
 
-def _rearrangements(
-    f: Tensor, g: Tensor, matches: Callable[[Tensor, Tensor], bool]
-) -> Iterator[str]:
+def _rearrangements(f: Tensor, g: Tensor, matches: _Matches) -> Iterator[str]:
+    yield from _along_axes(f, g, matches)
+    if matches(f.max(), g.max()) and matches(f.flatten().sort().values, g.flatten().sort().values):
+        yield "the same values in another order"
+
+
+def _along_axes(f: Tensor, g: Tensor, matches: _Matches) -> Iterator[str]:
     for axis, size in enumerate(f.shape):
         for other in range(axis):
             if f.shape[other] == size and matches(f.transpose(other, axis), g):
                 yield "g is the transpose of f" + f" in axes {other} and {axis}" * (f.ndim > 2)
         if matches(f.flip(axis), g):
             yield f"g is f reversed along axis {axis}"
-        if size > 2:
-            early_f, late_f, early_g, late_g = (
-                t.narrow(axis, i, size - 1) for t in (f, g) for i in (0, 1)
-            )
-            if matches(early_f, late_g) or matches(late_f, early_g):
-                yield f"g is f shifted by one along axis {axis}"
-    if matches(f.max(), g.max()) and matches(f.flatten().sort().values, g.flatten().sort().values):
-        yield "the same values in another order"
+        if size > 2 and (matches(*_offset(f, g, axis)) or matches(*_offset(g, f, axis))):
+            yield f"g is f shifted by one along axis {axis}"
+
+
+def _offset(early: Tensor, late: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    length = early.shape[axis] - 1
+    return early.narrow(axis, 0, length), late.narrow(axis, 1, length)
 
 
 def _factor(factor: float) -> str:

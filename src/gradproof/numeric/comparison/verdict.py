@@ -53,10 +53,16 @@ def _verdict(pair: Pair, result: Comparison) -> Verdict:
         if any(isinstance(value, mismatches.PLAIN) for value in pair.forms["f"].others.values()):
             return "identical", "the outputs are equal"
         raise Inconclusive("f and g return no numbers, and change nothing that both use")
-    given = {t.dtype.to_real() for side in (pair.f, pair.g) for t in side.tensors.values()}
-    precision = floats.name(pair.coarsest) if pair.coarsest in given else "as written"
-    pair.record(precision, pair.native, result)
+    pair.record(_precision_as_written(pair), pair.native, result)
+    return _at_the_best_precision(pair, result)
 
+
+def _precision_as_written(pair: Pair) -> str:
+    given = {t.dtype.to_real() for side in (pair.f, pair.g) for t in side.tensors.values()}
+    return floats.name(pair.coarsest) if pair.coarsest in given else "as written"
+
+
+def _at_the_best_precision(pair: Pair, result: Comparison) -> Verdict:
     precise: dict[str, Values] = {}
     for side in (pair.f, pair.g):
         try:
@@ -85,10 +91,6 @@ def _in_float64(pair: Pair, double: Sample, result: Comparison) -> Verdict:
     own = as_written.verdict(pair, plain[0] if plain else None, second)
     if verdict and own[0] == "different":
         return verdict
-    result.differences, result.lines, result.resolution = (
-        second.differences,
-        second.lines,
-        second.resolution,
-    )
+    vars(result).update(vars(second))
     pair.notes.append("judged as written, since NumPy code may compute in less than float64")
     return own

@@ -23,6 +23,14 @@ def positions(fn: Callable[[Tensor], Any], x: Tensor, axis: int, output_axis: in
     if size < 2:
         raise ValueError(f"x: axis {axis} of shape {tuple(x.shape)} needs at least 2 positions")
     kept = axis if output_axis is None else output_axis
+    outputs = _with_positions(reach, x, axis, kept)
+    labels = {p: along({p: v}, kept, "output_axis")[0].labels[p] for p, v in outputs.items()}
+    return _either(reach, Groups(labels, size), inputs)
+
+
+def _with_positions(reach: Reach, x: Tensor, axis: int, kept: int) -> dict[str, Tensor]:
+    """The outputs whose axis `kept` stands for the positions along `axis` of x."""
+    size = x.shape[axis]
     fitting = {
         path: value
         for path, value in reach.outputs.items()
@@ -37,10 +45,7 @@ def positions(fn: Callable[[Tensor], Any], x: Tensor, axis: int, output_axis: in
     # A state or a cache may have the right size along this axis by coincidence.
     lead = x.shape[: axis + 1]
     aligned = {p: v for p, v in fitting.items() if kept == axis and v.shape[: axis + 1] == lead}
-    labels = {
-        p: along({p: v}, kept, "output_axis")[0].labels[p] for p, v in (aligned or fitting).items()
-    }
-    return _either(reach, Groups(labels, size), inputs)
+    return aligned or fitting
 
 
 def padding(

@@ -56,15 +56,22 @@ def _influence(reach: Reach, axis: Axes, output_axis: Axes) -> Influence:
         found = reach.by_gradient(outputs, inputs, exhaustive=True)
     else:
         found = reach.by_value(outputs, inputs)
+    names = {reach.subject.name_of(key): shape for key, shape in input_shapes.items()}
+    ranks = {path: len(shape) for path, shape in output_shapes.items()}
+    return Influence(_cut_up(found, output_shapes, names), list(_notes(reach)), ranks)
+
+
+def _cut_up(
+    matrix: Tensor, outputs: dict[str, torch.Size], inputs: dict[str, torch.Size]
+) -> dict[tuple[str, str], Tensor]:
+    """A map for each pair of an output and an input."""
     maps = {}
-    rows = found.split([shape.numel() for shape in output_shapes.values()])
-    for (path, output_shape), row in zip(output_shapes.items(), rows, strict=True):
-        blocks = row.split([shape.numel() for shape in input_shapes.values()], dim=1)
-        for (key, shape), block in zip(input_shapes.items(), blocks, strict=True):
-            maps[path, reach.subject.name_of(key)] = block.reshape(output_shape + shape)
-    return Influence(
-        maps, list(_notes(reach)), {p: len(shape) for p, shape in output_shapes.items()}
-    )
+    rows = matrix.split([shape.numel() for shape in outputs.values()])
+    for (path, output_shape), row in zip(outputs.items(), rows, strict=True):
+        blocks = row.split([shape.numel() for shape in inputs.values()], dim=1)
+        for (name, shape), block in zip(inputs.items(), blocks, strict=True):
+            maps[path, name] = block.reshape(output_shape + shape)
+    return maps
 
 
 def _notes(reach: Reach) -> Iterator[str]:

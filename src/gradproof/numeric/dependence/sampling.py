@@ -51,10 +51,7 @@ class Reach:
 
     def __init__(self, fn: Callable[..., Any], x: Any) -> None:
         self.subject = subject = Rerunner("fn", fn, [x], objects=False)
-        given = {key: subject.tensors[key].detach() for key in subject.input_names}
-        if not given:
-            raise TypeError(f"x: expected a tensor or a container of them, not {type(x).__name__}")
-        self.inputs = {key: t for key, t in given.items() if trees.is_float(t)} or given
+        self.inputs = _inputs(subject, x)
         self.has_gradient = all(map(trees.is_float, self.inputs.values()))
         subject.forced = set(self.inputs) if self.has_gradient else set()
         with subject.run(None) as run:
@@ -75,7 +72,7 @@ class Reach:
         found = torch.zeros(outputs.count, inputs.count, dtype=torch.bool, device="cpu")
         last_news, self.points, varies = 0, 0, False
         most = _MOST_POINTS if exhaustive else 2 * _FEWEST_POINTS
-        for number, point in enumerate(self._points(wide=exhaustive)):
+        for number, point in enumerate(itertools.islice(self._points(wide=exhaustive), most)):
             if varies and exhaustive and number % 3 == 0:
                 point = _favouring(point, inputs, ~found.any(0))
             news = self._new_links(found, point, number, outputs, inputs, exhaustive=exhaustive)
@@ -84,7 +81,7 @@ class Reach:
                 last_news, varies = number, number > 0
             enough = max(_FEWEST_POINTS, 3 * last_news + 16 if varies else 0)
             self.is_settled = number + 1 >= enough or bool(found.all())
-            if self.is_settled or number + 1 >= most:
+            if self.is_settled:
                 break
         return found
 
@@ -106,11 +103,9 @@ class Reach:
             return torch.zeros_like(found)  # The point is outside the function's domain.
         self.points += 1
         news = (sizes > (0 if exhaustive else _NEGLIGIBLE * sizes.amax(1, True))) & ~found
-        return (
-            news & self._is_reproducible(sizes, point, seed, outputs, inputs)
-            if news.any()
-            else news
-        )
+        if news.any():
+            news &= self._is_reproducible(sizes, point, seed, outputs, inputs)
+        return news
 
     def by_value(self, outputs: Groups, inputs: Groups, holder: Any = None) -> Tensor:
         """A boolean matrix: does replacing an input group change an output group?
@@ -130,6 +125,9 @@ class Reach:
                 if values := self._with_group_replaced(point, number, held, base, inputs, group):
                     found[:, group] |= outputs.largest(self._changes(values, base)) > 0
                     tested[group] = True
+        return self._vouched_for(found, tested)
+
+    def _vouched_for(self, found: Tensor, tested: Tensor) -> Tensor:
         if self._draws_depend_on_values():
             if self.has_gradient:  # Changing one value would shift everyone's noise.
                 return torch.zeros_like(found)
@@ -222,6 +220,14 @@ class Reach:
         """Other values for every element: bold ones, then ones likelier to stay in the domain."""
         for is_bold in (True, False):
             yield {key: _other(self.inputs[key], x, number, is_bold) for key, x in point.items()}
+
+
+def _inputs(subject: Rerunner, x: Any) -> Inputs:
+    """The floating-point tensors in x; failing those, the integers."""
+    given = {key: subject.tensors[key].detach() for key in subject.input_names}
+    if not given:
+        raise TypeError(f"x: expected a tensor or a container of them, not {type(x).__name__}")
+    return {key: tensor for key, tensor in given.items() if trees.is_float(tensor)} or given
 
 
 def _at(point: Inputs) -> Adjust:

@@ -110,12 +110,7 @@ class Copies:
 
     def _copy(self, original: Tensor) -> Tensor:
         key, dtype = id(original), floats.promote(original.dtype, self.dtype)
-        memory = self.spare.get(key) if dtype == torch.float64 else None
-        if memory is None or memory.shape != original.shape:
-            memory = torch.empty_like(original, dtype=dtype)
-            if dtype == torch.float64:
-                self.spare[key] = memory
-        twin = memory.copy_(original).detach()
+        twin = self._memory_for(original, dtype).copy_(original).detach()
         if self.adjust:
             self.adjust(original, twin)
         if trees.is_float(twin) and (original.requires_grad or key in self.forced):
@@ -126,3 +121,11 @@ class Copies:
             twin.grad = grad = original.grad.to(dtype, copy=True)
             self.adopt(grad)
         return twin
+
+    def _memory_for(self, original: Tensor, dtype: torch.dtype) -> Tensor:
+        if dtype != torch.float64:
+            return torch.empty_like(original, dtype=dtype)
+        key = id(original)
+        if key not in self.spare or self.spare[key].shape != original.shape:
+            self.spare[key] = torch.empty_like(original, dtype=dtype)
+        return self.spare[key]

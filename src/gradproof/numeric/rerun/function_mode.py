@@ -160,6 +160,10 @@ class Calls(TorchFunctionMode):
         run.may_branch |= optable.ESCAPES.get(op) not in (None, CutKind.NUMPY)
         run.may_branch |= op in optable.SELECTS_BY_VALUE or _indexes_by_mask(call)
         run.casts |= op in optable.NARROWING_CASTS or _names_a_narrow_dtype(call)
+        self._note_foreign_code(call)
+
+    def _note_foreign_code(self, call: Call) -> None:
+        run, op = self.native_run, call.op
         if op in optable.RAW_MEMORY and trees.is_float(call.args[0]):
             run.met_foreign_code("it takes the address of a tensor's memory")
         elif optable.ESCAPES.get(op) is CutKind.NUMPY and trees.is_float(call.args[0]):
@@ -202,9 +206,8 @@ class Calls(TorchFunctionMode):
 
     def _adapt(self, call: Call) -> Call:
         """Keep the meaning of calls that would notice the copies."""
-        first = call.args[0] if call.args else None
         if call.name in optable.NARROWING_CASTS and self.copies.dtype is not None:
-            return Call("to", Tensor.to, (first, self.copies.dtype), call.kwargs)
+            return Call("to", Tensor.to, (call.args[0], self.copies.dtype), call.kwargs)
         if call.name in ("numpy", "__array__"):  # We may have asked for a gradient ourselves.
             return replace(call, through=_detached)
         if call.name == "requires_grad" and call.args[1:]:
@@ -212,7 +215,7 @@ class Calls(TorchFunctionMode):
         if call.name == "rms_norm" and call.argument(3, "eps") is None:
             dtype = torch.promote_types(call.argument(0, "input").dtype, torch.float32)
             return call.with_argument(3, "eps", torch.finfo(dtype).eps)
-        if call.name in optable.CUDNN_RNNS and call.args[0].is_cuda and _drops_out(call):
+        if _drops_out_in_cudnn(call):
             return replace(call, through=_without_cudnn)
         return call
 
@@ -251,7 +254,9 @@ def _indexes_by_mask(call: Call) -> bool:
     return call.op == "getitem" and any(t.dtype == torch.bool for t in call.tensors[1:])
 
 
-def _drops_out(call: Call) -> bool:
+def _drops_out_in_cudnn(call: Call) -> bool:
+    if call.name not in optable.CUDNN_RNNS or not call.args[0].is_cuda:
+        return False
     return any(isinstance(argument, float) and argument > 0 for argument in call.args)
 
 

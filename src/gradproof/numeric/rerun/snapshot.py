@@ -133,12 +133,16 @@ def _save(value: Any) -> list[Undo]:
         cells = [_save_cell(cell) for cell in value.__closure__ or ()]
         return [*cells, _save_entries(value.__globals__, _global_names(value))]
     if isinstance(value, dict | list | deque):
-        if len(value) > _LONGEST_CONTAINER:
-            return []
-        return [_save_entries(value) if isinstance(value, dict) else _save_items(value)]
-    return _save_generator(value) or (
-        [_save_entries(vars(value))] if _has_attributes(value) else []
-    )
+        return _save_container(value)
+    if undos := _save_generator(value):
+        return undos
+    return [_save_entries(vars(value))] if _has_attributes(value) else []
+
+
+def _save_container(value: dict[Any, Any] | list[Any] | deque[Any]) -> list[Undo]:
+    if len(value) > _LONGEST_CONTAINER:
+        return []
+    return [_save_entries(value) if isinstance(value, dict) else _save_items(value)]
 
 
 def _tables(value: Any) -> list[dict[Any, Any]]:

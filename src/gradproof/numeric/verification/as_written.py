@@ -25,6 +25,8 @@ from gradproof.numeric.verification.own_precision import (
 from gradproof.numeric.verification.stop_gradients import Stops
 from gradproof.report import wording
 
+Readings = list[tuple[list[int], Reading]]  # each for a group of tensors
+
 _MOST_GROUPS = 8  # each takes some hundred evaluations
 
 
@@ -44,7 +46,7 @@ class AsWritten:
         if self.is_bare and not self._subject.native_run.is_compiled:
             self.is_bare = self._subject.is_predictable and self._works_bare(run.values)
 
-    def readings(self) -> list[tuple[list[int], Reading]]:
+    def readings(self) -> Readings:
         """For each tensor, or for a few groups of them if there are many."""
         subject, bits = self._subject, min(self._subject.native_run.bits, 24)
         self._baseline.require_exact_gradient()
@@ -89,7 +91,7 @@ class AsWritten:
         ]
         if not labels or len(labels) == len(tensors):
             return tensors
-        names = wording.some([self._subject.name_of(key) for key in labels], 4)
+        names = self._subject.names_of(labels)
         self._baseline.notes.append(f"not checked: {names}, taken for a mask or a label")
         return {key: tensor for key, tensor in tensors.items() if key not in labels}
 

@@ -11,7 +11,7 @@ from gradproof._torch import trees
 from gradproof.numeric import floats
 from gradproof.numeric.errors import Failed, Inconclusive, NoFloat64
 from gradproof.numeric.rerun.fidelity import require_faithful
-from gradproof.numeric.rerun.rerunner import GRADIENT, Rerunner, Values
+from gradproof.numeric.rerun.rerunner import GRADIENT, Rerunner, Run, Values
 from gradproof.numeric.verification import custom_calls
 from gradproof.numeric.verification.directions import Directions
 from gradproof.numeric.verification.finite_differences import Point
@@ -71,10 +71,7 @@ class Baseline:
         self._backward_error = ""
         with self.subject.run(None) as run:
             self._native = values = run.values
-            paths = [p for p, out in run.outputs.items() if trees.is_float(out) and out.numel()]
-            self.paths = [path for path in paths if path not in run.numbers] or paths
-            sizes = [(run.outputs[p].numel(), run.outputs[p].element_size()) for p in self.paths]
-            self.is_scalar_in_16_bits = sizes == [(1, 2)]
+            self._choose_outputs(run)
             weights = {p: floats.noise(values[p], 0) * values[p].isfinite() for p in self.paths}
             try:
                 gradients = run.gradients(weights)
@@ -85,6 +82,12 @@ class Baseline:
         self.keys = list(gradients)
         self.unreached = [key for key, gradient in gradients.items() if gradient is None]
         self.non_finite = non_finite(gradients)
+
+    def _choose_outputs(self, run: Run) -> None:
+        paths = [p for p, out in run.outputs.items() if trees.is_float(out) and out.numel()]
+        self.paths = [path for path in paths if path not in run.numbers] or paths
+        sizes = [(run.outputs[p].numel(), run.outputs[p].element_size()) for p in self.paths]
+        self.is_scalar_in_16_bits = sizes == [(1, 2)]
 
     def _labels_without_a_gradient(self) -> set[int]:
         labels = {

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gradproof._torch import private, trees
 from gradproof.numeric import floats
-from gradproof.numeric.errors import Failed, Inconclusive, quote
+from gradproof.numeric.errors import Failed, Inconclusive, call_theirs, their_errors_as_failed
 from gradproof.numeric.verification.own_precision import QUICK, Check, Outputs, Reading, Tensors
 from gradproof.trace.records import Mismatch
 
@@ -81,9 +81,11 @@ class FunctionCall:
         for path, weight in weights.items():
             seeds[int(path)] = weight.to(results[int(path)].dtype, copy=True)
         with self._user_code(None), torch.no_grad():
-            found = private.run_node(node, seeds)
+            found = call_theirs(private.run_node, node, seeds)
             return {
-                place: found[place].detach().to_dense().sum_to_size(self.args[place].shape)
+                place: call_theirs(
+                    found[place].detach().to_dense().sum_to_size, self.args[place].shape
+                )
                 for place in self.live
                 if found[place] is not None
             }
@@ -98,7 +100,7 @@ class FunctionCall:
             for place, a in enumerate(args)
         ]
         with self._user_code(self.autocast):
-            result = self.apply(*args)
+            result = call_theirs(self.apply, *args)
         return result if isinstance(result, tuple) else (result,)
 
     def _counted(self, results: tuple[Any, ...]) -> dict[str, Tensor]:
@@ -112,13 +114,8 @@ class FunctionCall:
     @contextlib.contextmanager
     def _user_code(self, autocast: torch.dtype | None) -> Iterator[None]:
         device = self.args[self.live[0]].device.type
-        try:
-            with torch.autocast(device, autocast, enabled=autocast is not None):
-                yield
-        except Inconclusive:
-            raise
-        except (Exception, SystemExit) as error:
-            raise Failed(f"calling it again raised {quote(error)}") from error
+        with their_errors_as_failed(), torch.autocast(device, autocast, autocast is not None):
+            yield
 
 
 def measure(call: FunctionCall, seconds: float) -> Measurement:
@@ -141,7 +138,8 @@ def measure(call: FunctionCall, seconds: float) -> Measurement:
         try:
             return _measure(call, places)
         except Failed as reason:
-            raise Inconclusive(str(reason)) from None
+            again = "calling it again raised " if reason.__cause__ else ""
+            raise Inconclusive(f"{again}{reason}") from None
 
 
 def _measure(call: FunctionCall, places: list[int]) -> Measurement:
@@ -275,7 +273,7 @@ class _NoCollectives(private.DispatchMode):
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "c10d" in str(op):
             raise Inconclusive("it talks to other processes")
-        return op(*args, **kwargs)
+        return call_theirs(op, *args, **kwargs)
 
 
 def _no_collectives() -> contextlib.AbstractContextManager[object]:

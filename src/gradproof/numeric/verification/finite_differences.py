@@ -130,10 +130,9 @@ class Point:
     def measure(self, direction: Direction, *, faint: bool = False) -> Slope:
         """Try steps until one agrees with autograd. A `faint` slope may be lost in rounding."""
         claimed, scale = self.claim(direction)
-        is_noisy = self.rounding(_FIRST_STEP) > AGREEMENT * scale / 30
         slopes: dict[float, float] = {}
         least = 0.0
-        for step in (_FIRST_STEP, *(_LARGER + _SMALLER if is_noisy else _SMALLER + _LARGER)):
+        for step in self._steps(scale):
             if step < least:
                 continue
             slopes[step] = slope = self.central(direction, step)
@@ -147,6 +146,10 @@ class Point:
         return self._best(
             direction, claimed, scale, {h: s for h, s in slopes.items() if h >= least}
         )
+
+    def _steps(self, scale: float) -> tuple[float, ...]:
+        is_noisy = self.rounding(_FIRST_STEP) > AGREEMENT * scale / 30
+        return (_FIRST_STEP, *(_LARGER + _SMALLER if is_noisy else _SMALLER + _LARGER))
 
     def _allowed(self, step: float, slope: float, scale: float, *, faint: bool) -> float:
         """How far a measured slope may be from autograd's, and still agree."""
@@ -170,13 +173,7 @@ class Point:
         self, direction: Direction, claimed: float, scale: float, slopes: Mapping[float, float]
     ) -> Slope:
         """Trust the step whose slope the next smaller step confirms best."""
-        errors = {
-            large: abs(slopes[large] - slopes[small])
-            + 8 * self.rounding(large)
-            + self._absorbed(small) * (slopes[small] == 0)
-            for small, large in itertools.pairwise(sorted(slopes))
-            if math.isfinite(slopes[large] - slopes[small])
-        }
+        errors = self._errors(slopes)
         if not errors:
             return Slope(direction, claimed, scale)
         step = min(errors, key=errors.__getitem__)
@@ -192,6 +189,15 @@ class Point:
         agrees = is_close or measured == scale == 0
         bend = self.bend(direction, step)
         return Slope(direction, claimed, scale, measured, step, error, bend, closest, agrees)
+
+    def _errors(self, slopes: Mapping[float, float]) -> dict[float, float]:
+        return {
+            large: abs(slopes[large] - slopes[small])
+            + 8 * self.rounding(large)
+            + self._absorbed(small) * (slopes[small] == 0)
+            for small, large in itertools.pairwise(sorted(slopes))
+            if math.isfinite(slopes[large] - slopes[small])
+        }
 
     def bend(self, direction: Direction, step: float) -> float:
         """How far the slopes on the two sides differ, beyond what curvature accounts for."""

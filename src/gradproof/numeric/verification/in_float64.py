@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Literal
 
 import torch
@@ -16,7 +15,6 @@ from gradproof.numeric.verification.baseline import Baseline, non_finite
 from gradproof.numeric.verification.directions import Style
 from gradproof.numeric.verification.finite_differences import TOLERANCE, Direction, Point, Slope
 from gradproof.numeric.verification.locate_element import Fault
-from gradproof.report import wording
 
 Verdict = tuple[Literal["correct", "wrong"], str]
 
@@ -27,6 +25,7 @@ class Float64Verifier:
     def __init__(self, baseline: Baseline, result: Verification) -> None:
         self.baseline, self.result = baseline, result
         self.subject, self.point = baseline.subject, baseline.in_float64()
+        self._names = self.subject.names_of
         self.directions = baseline.directions
         self.faint: list[int] = []  # tensors in whose gradient an error would not have shown
 
@@ -176,13 +175,13 @@ class Float64Verifier:
         result.lines = locate_call.culprit(fault.point, fault.whole.gap)
         blamed = [line.location for line in result.lines]  # `detach().numpy()` is not deliberate.
         result.stops = [stop for stop in result.stops if stop.location not in blamed]
-        return "wrong", f"autograd's gradient is not the derivative for {self._names(wrong)}"
+        return (
+            "wrong",
+            f"autograd's gradient is not the derivative for {self._names(wrong)}",
+        )
 
     def _correct(self) -> Verdict:
         parts = self.directions.parts(self.point)
         self.faint = [key for key, part in parts.items() if 0 < part < 1e-8 * self.point.size]
         self.result.resolution = TOLERANCE
         return "correct", ""
-
-    def _names(self, keys: Iterable[int]) -> str:
-        return wording.some([self.subject.name_of(key) for key in keys], 4)

@@ -45,12 +45,18 @@ def culprit(point: Point, gap: float = math.inf) -> list[Related]:
 
     `gap` is how far off a slope is known to be, which tells how closely to look.
     """
-    return _search(point, torch.float64, gap)
+    steps = _survey(point, torch.float64)
+    found = _last_faulty(steps, point, torch.float64, gap)
+    if found is None or not found.is_suspect:  # The fault may lie between two calls.
+        later = steps[steps.index(found) + 1 :] if found else steps
+        found = next((step for step in later if step.is_suspect and not step.can_move), found)
+    return found.lines if found else []
 
 
 def non_finite_culprit(point: Point, dtype: torch.dtype | None) -> list[Related]:
     """The call whose backward turns a finite gradient into one that isn't."""
-    return _search(point, dtype, math.nan)
+    found = _last_faulty(_survey(point, dtype), point, dtype, math.nan)
+    return [replace(found.lines[0], label=_NOT_FINITE)] if found else []
 
 
 def discrete_calls(subject: Rerunner, keys: list[int]) -> list[Related]:
@@ -71,20 +77,11 @@ def discrete_calls(subject: Rerunner, keys: list[int]) -> list[Related]:
     return [line for line, leaves in found if severed.issuperset(map(id, leaves))][-1:]
 
 
-def _search(point: Point, dtype: torch.dtype | None, gap: float) -> list[Related]:
-    steps = _survey(point, dtype)
-    found = _last_faulty([step for step in steps if step.can_move], point, dtype, gap)
-    if math.isnan(gap):
-        return [replace(found.lines[0], label=_NOT_FINITE)] if found else []
-    if found is None or not found.is_suspect:  # The fault may lie between two calls.
-        later = steps[steps.index(found) + 1 :] if found else steps
-        found = next((step for step in later if step.is_suspect and not step.can_move), found)
-    return found.lines if found else []
-
-
 def _last_faulty(
     steps: list[_Step], point: Point, dtype: torch.dtype | None, gap: float
 ) -> _Step | None:
+    steps = [step for step in steps if step.can_move]
+
     def fails_from(first: int) -> bool:
         try:
             return _Probe({step.index for step in steps[first:]}).finds_fault(point, dtype, gap)
@@ -124,7 +121,7 @@ def _step(index: int, call: Call, live: list[Tensor], result: Any) -> _Step | No
     """None for a call that can have no bearing on a gradient."""
     made = list(filter(trees.is_float, trees.tensors(result)))
     needs_identity = call.name.strip("_") in optable.NEEDS_IDENTITY and call.op != "requires_grad"
-    if not (made or call.written or call.op == "set_data" or call.escapes or needs_identity):
+    if not any((made, call.written, call.op == "set_data", call.escapes, needs_identity)):
         return None
     if call.custom:
         step = _Step(index, custom_calls.blame(call, site()), True, True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -30,7 +31,7 @@ class Fault:
     whole: Slope  # through all of that tensor
     index: tuple[int, ...]
     single: Slope  # through its element at `index`
-    wrong: set[int] = field(default_factory=set)
+    wrong: set[int]
     unsplit: list[int] = field(default_factory=list)  # some of these are wrong too
 
     def evidence(self) -> str:
@@ -39,20 +40,29 @@ class Fault:
             return f"{name} affects the output, but gets no gradient"
         if not single.differs:
             return f"the gradient of {name} is off by {self.whole.relative_gap:.1e} of its size"
-        moves = self.whole.direction[self.key]
-        is_scalar = sum(weight.numel() for weight in self.point.weights.values()) == 1
-        unit = float(moves[self.index]) * (SCALAR_WEIGHT if is_scalar else 1)
+        unit = float(self.whole.direction[self.key][self.index])
+        unit *= SCALAR_WEIGHT if self._is_scalar else 1
         claimed, measured = single.claimed / unit + 0, single.measured / unit + 0
-        text = f"at {name}{list(self.index) or ''}, autograd gives {claimed:.7g}"
-        text += f" and the derivative is {measured:.7g}"
-        if not is_scalar:
-            text += ", for a random weighting of the outputs"
-        ratios = [s.claimed / s.measured if s.measured else math.nan for s in (single, self.whole)]
-        if moves.numel() > 1 and ratios[0] and math.isclose(*ratios, rel_tol=1e-6):
-            text += f"; the whole gradient is {ratios[0]:.6g} times what it should be"
-        if is_scalar and math.isclose(ratios[1], 1 / SCALAR_WEIGHT, rel_tol=1e-6):
-            text += ", as if the backward forgot to multiply by the gradient that it is given"
-        return text
+        return (
+            f"at {name}{list(self.index) or ''}, autograd gives {claimed:.7g} and the derivative "
+            f"is {measured:.7g}{''.join(self._remarks())}"
+        )
+
+    @property
+    def _is_scalar(self) -> bool:
+        return sum(weight.numel() for weight in self.point.weights.values()) == 1
+
+    def _remarks(self) -> Iterator[str]:
+        here, overall = (
+            s.claimed / s.measured if s.measured else math.nan for s in (self.single, self.whole)
+        )
+        if not self._is_scalar:
+            yield ", for a random weighting of the outputs"
+        is_one_of_many = self.whole.direction[self.key].numel() > 1
+        if is_one_of_many and here and math.isclose(here, overall, rel_tol=1e-6):
+            yield f"; the whole gradient is {here:.6g} times what it should be"
+        if self._is_scalar and math.isclose(overall, 1 / SCALAR_WEIGHT, rel_tol=1e-6):
+            yield ", as if the backward forgot to multiply by the gradient that it is given"
 
 
 def localize(point: Point, slope: Slope, directions: Directions) -> Fault | None:
@@ -60,17 +70,23 @@ def localize(point: Point, slope: Slope, directions: Directions) -> Fault | None
     gaps, unsplit = _tensors(point, slope)
     worst = sorted(gaps, key=lambda key: -abs(gaps[key]))[:3]
     fault = next(filter(None, (_confirm(point, key, directions) for key in worst)), None)
-    if fault is None:
-        return None
-    fault.wrong.add(fault.key)
-    for _ in range(4):  # With the large gaps out of the way, smaller ones show.
+    if fault:
+        _add_the_others(fault, slope, gaps, unsplit, directions)
+    return fault
+
+
+def _add_the_others(
+    fault: Fault, slope: Slope, gaps: dict[int, float], unsplit: list[int], directions: Directions
+) -> None:
+    """With the large gaps out of the way, smaller ones show."""
+    point = fault.point
+    for _ in range(4):
         fault.wrong |= {key for key in gaps if _recurs(point, slope, key, gaps[key])}
         fault.unsplit = unsplit
         rest = [key for key in directions.tensors if key not in fault.wrong]
         if unsplit or not rest or not (slope := point.measure(directions.draw(keys=rest))).differs:
             break
         gaps, unsplit = _tensors(point, slope)
-    return fault
 
 
 def _confirm(point: Point, key: int, directions: Directions) -> Fault | None:
@@ -81,7 +97,7 @@ def _confirm(point: Point, key: int, directions: Directions) -> Fault | None:
             usual = whole.scale / math.sqrt(whole.direction[key].numel())
             is_local = single.differs and single.gap > TOLERANCE * max(usual, single.scale)
             is_wrong = is_local or whole.relative_gap > TOLERANCE
-            return Fault(point, key, whole, index, single) if is_wrong else None
+            return Fault(point, key, whole, index, single, {key}) if is_wrong else None
     return None
 
 

@@ -178,8 +178,7 @@ class Stops:
         return proceed(call)
 
     def _escape(self, call: Call, proceed: Proceed) -> Any:
-        source = call.args[0] if call.escapes else None
-        if source is None or not trees.is_float(source) or is_live(source):
+        if not call.escapes or not trees.is_float(source := call.args[0]) or is_live(source):
             return proceed(call)
         if not self._escapes:
             self._escapes = Tape()
@@ -206,10 +205,7 @@ class Stops:
 
     def _straight_through(self, call: Call, proceed: Proceed) -> Any:
         soft, hard = call.args[self._holds.estimators[call.custom]].clone(), proceed(call)
-        if not self._meets("straight-through"):
-            return hard
-        offset = self._tape.hold(hard - soft)
-        return soft + offset if self._tape.is_playing else hard
+        return self._hold_offset(hard, soft) if self._meets("straight-through") else hard
 
     def _gumbel_softmax(self, call: Call, proceed: Proceed) -> Any:
         if not self._meets("straight-through"):
@@ -217,7 +213,9 @@ class Stops:
         logits = call.argument(0, "logits")
         with torch.random.fork_rng([logits.device] if logits.is_cuda else []):
             soft = proceed(call.with_argument(2, "hard", False))
-        hard = proceed(call)
+        return self._hold_offset(proceed(call), soft)
+
+    def _hold_offset(self, hard: Tensor, soft: Tensor) -> Any:
         offset = self._tape.hold(hard - soft)
         return soft + offset if self._tape.is_playing else hard
 

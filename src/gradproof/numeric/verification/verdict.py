@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +12,9 @@ from gradproof.numeric.errors import Failed, Inconclusive, NoFloat64, their_erro
 from gradproof.numeric.rerun.rerunner import Rerunner
 from gradproof.numeric.results import Verification, percent
 from gradproof.numeric.verification import custom_calls, locate_call
-from gradproof.numeric.verification.as_written import AsWritten
+from gradproof.numeric.verification.as_written import AsWritten, Readings
 from gradproof.numeric.verification.baseline import Baseline
 from gradproof.numeric.verification.in_float64 import Float64Verifier
-from gradproof.numeric.verification.own_precision import Reading
 from gradproof.numeric.verification.stop_gradients import Stops
 from gradproof.report import Related, wording
 
@@ -50,6 +49,7 @@ class _Verifier:
         self, subject: Rerunner, result: Verification, *, strict: bool, is_alone: bool = False
     ) -> None:
         self.subject, self.result, self.is_alone = subject, result, is_alone
+        self._names = self.subject.names_of
         self.baseline = Baseline(subject, result.notes, strict=strict)
         self.result.checked = [subject.name_of(key) for key in self.baseline.keys]
 
@@ -89,18 +89,20 @@ class _Verifier:
         result.checked = [self.subject.name_of(key) for keys, _ in readings for key in keys]
         if wrong := [(keys, reading) for keys, reading in readings if reading.outcome == "differs"]:
             self._say_what_is_wrong(wrong)
-        else:
+        elif not self._blame_a_hidden_call(readings):
             self._conclude(readings, precision)
 
-    def _conclude(self, readings: list[tuple[list[int], Reading]], precision: str) -> None:
-        """No reading differs."""
-        outcomes = {key: reading.outcome for keys, reading in readings for key in keys}
-        # Among many tensors, or behind much noise, one call's error shows only when it is alone.
-        is_blurred = len(outcomes) > len(readings) or "unclear" in outcomes.values()
-        if is_blurred and (lines := self._wrong_call(None)):
+    def _blame_a_hidden_call(self, readings: Readings) -> bool:
+        """Among many tensors, or behind much noise, a call's error shows only when it is alone."""
+        is_blurred = any(len(keys) > 1 or r.outcome == "unclear" for keys, r in readings)
+        if lines := self._wrong_call(None) if is_blurred else []:
             self.result.verdict, self.result.lines = "wrong", lines
             self.result.reason = lines[0].label
-            return
+        return bool(lines)
+
+    def _conclude(self, readings: Readings, precision: str) -> None:
+        """No reading differs."""
+        outcomes = {key: reading.outcome for keys, reading in readings for key in keys}
         if "unclear" in outcomes.values() or "agrees" not in outcomes.values():
             raise Inconclusive(self._why_unclear(readings, precision))
         if faint := [key for key, outcome in outcomes.items() if outcome == "faint"]:
@@ -108,7 +110,7 @@ class _Verifier:
         self.result.verdict = "correct"
         self.result.resolution = max(r.resolution for _, r in readings if r.outcome == "agrees")
 
-    def _why_unclear(self, readings: list[tuple[list[int], Reading]], precision: str) -> str:
+    def _why_unclear(self, readings: Readings, precision: str) -> str:
         unclear = [(keys, reading) for keys, reading in readings if reading.outcome != "agrees"]
         names = self._names(key for keys, _ in unclear for key in keys)
         bound = max(reading.resolution for _, reading in unclear)
@@ -122,7 +124,7 @@ class _Verifier:
             f"{hidden} at every step size"
         )
 
-    def _say_what_is_wrong(self, wrong: list[tuple[list[int], Reading]]) -> None:
+    def _say_what_is_wrong(self, wrong: Readings) -> None:
         result, keys = self.result, [key for group, _ in wrong for key in group]
         result.verdict, result.resolution = "wrong", None
         result.wrong = [self.subject.name_of(key) for key in keys]
@@ -199,6 +201,3 @@ class _Verifier:
         )
         lines = [Related(kind, where.location) for where, kind in held]
         self.result.stops = list({(s.location.file, s.location.line): s for s in lines}.values())
-
-    def _names(self, keys: Iterable[int]) -> str:
-        return wording.some([self.subject.name_of(key) for key in keys], 4)
