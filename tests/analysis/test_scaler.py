@@ -64,3 +64,30 @@ def test_every_step_is_skipped(optimizer):
         optimizer,
         steps=60,
     )
+
+
+@each_optimizer
+def test_a_step_that_goes_round_the_scaler(optimizer):
+    update = loops.UPDATE.replace("loss.", "scaler.scale(loss).") + "  # fault: step-order"
+    scaler = "scaler = torch.amp.GradScaler('cpu', init_scale=2.0)"
+    loops.check(before=scaler, update=update, optimizer=optimizer)
+
+
+@each_optimizer
+@pytest.mark.parametrize(
+    "second",
+    [
+        "model(-x).abs().mean().backward()  # fault: step-order",
+        "scaler.scale(model(-x).abs().mean()).backward()",
+        "scaler.unscale_(optimizer); body.weight.abs().sum().backward()",
+    ],
+)
+def test_a_second_backward(optimizer, second):
+    scaled(optimizer, clip=second)
+
+
+@each_optimizer
+@pytest.mark.parametrize("rest", ["h.backward(cut.grad)", "(h * cut.grad).sum().backward()"])
+def test_a_scaled_gradient_that_is_handed_on(optimizer, rest):
+    forward = "h = body(x)\ncut = h.detach().requires_grad_()\nloss = F.mse_loss(head(cut), y)"
+    scaled(optimizer, forward, clip=rest)

@@ -65,3 +65,22 @@ def test_clipping_a_frozen_network(also, mark):
     clips = f"{CLIP.format('teacher')}{mark}\n{CLIP.format(also)}\noptimizer.step()"
     update = loops.UPDATE.replace("optimizer.step()", clips)
     loops.check(before="teacher = nn.Linear(4, 1).requires_grad_(False)", update=update)
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        "nn.utils.clip_grad_norm_(once, 0.1)  # fault: misplaced-clip",
+        "nn.utils.clip_grad_norm_(model.parameters(), 0)  # fault: misplaced-clip",
+        "nn.utils.clip_grad_norm_(model.parameters(), -1)  # fault: misplaced-clip",
+        "for p in model.parameters(): p.grad.clamp(-0.1, 0.1)  # fault: misplaced-clip",
+        "for p in model.parameters(): p.grad.data.clamp(max=0.1)  # fault: misplaced-clip",
+        "for p in model.parameters(): p.grad.data.clamp_(-0.1, 0.1)",
+        "for p in model.parameters(): p.grad = p.grad.clamp(-0.1, 0.1)",
+        "for p in model.parameters(): torch.clamp(p.grad, -0.1, 0.1, out=p.grad)",
+        "for group in (model.parameters(), []): nn.utils.clip_grad_norm_(group, 0.1)",
+    ],
+)
+def test_clipping_between_backward_and_the_step(clip):
+    update = loops.UPDATE.replace("optimizer.step()", f"{clip}\noptimizer.step()")
+    loops.check(before="once = model.parameters()", update=update)

@@ -39,7 +39,8 @@ def _goes_on(node: ast.AST, callers: tuple[Instruction, ...], position: int | No
 
 
 def _changes_in_place(node: ast.AST) -> bool:
-    return syntax.called_name(node).endswith("_")
+    keywords = {keyword.arg for keyword in getattr(node, "keywords", ())}
+    return syntax.called_name(node).endswith("_") or "out" in keywords
 
 
 def _is_loaded(

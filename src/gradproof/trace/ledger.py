@@ -159,6 +159,8 @@ class Ledger:
             held.clippings.add(clipping)
         if any(held.scaled for held in waiting):
             clipping.count("still_scaled")
+        if not new.given_tensors:
+            clipping.count("given_nothing")
         if not waiting:
             clipping.count("too_late" if helds else "too_early")
 
@@ -167,6 +169,13 @@ class Ledger:
         for leaf in self._held if leaves is None else leaves:
             if leaf in self._held:
                 self._held[leaf].scaled = False
+
+    def divided_by_scale(self, leaves: list[Leaf]) -> None:
+        """A GradScaler, or the fused optimizer in its place, unscales whatever is in them."""
+        for leaf in leaves:
+            for each in self._held[leaf].unused if leaf in self._held else ():
+                each.backward.shrunk |= 0 if each.backward.scaled else leaf.bit
+        self.unscaled(leaves)
 
     def rescaled(self, leaves: list[Leaf], factor: float) -> None:
         """The program multiplied these gradients by a number."""
@@ -255,6 +264,7 @@ class Ledger:
 
 def _describe(step: Step, optimizer: Optimizer, bit: int, held: _Held, norm: float) -> None:
     """Enter in `step` where one gradient has come from."""
+    step.scaled |= bit if held.scaled else 0
     if norm == 0 or optimizer not in held.applied_by:
         step.fresh |= bit
         if norm and held.newest is None and (other := next(iter(held.applied_by), None)):

@@ -179,6 +179,7 @@ class Backward:
     step: int = 0
     last_at: int = 0  # when the latest of its kind ran
     scaled: bool = False  # by a GradScaler
+    shrunk: int = 0  # the leaves whose gradient was unscaled, though this pass was not scaled
     stale: int = 0  # the leaves that it reaches through a cast from before their last step
     reached: int = 0
     used: int = 0  # the leaves whose gradient from here was applied or read
@@ -359,6 +360,7 @@ class Trace:
     has_data_dependent_branch: bool = False  # a computed index or condition chose what ran
     by_hand: dict[Site, Step] = field(default_factory=dict)  # updates without an optimizer
     clips: dict[Site, Clip] = field(default_factory=dict)
+    clipped_copies: dict[Site, int] = field(default_factory=dict)  # of these leaves' gradients
     scalars: dict[Site, Scalar] = field(default_factory=dict)
     differences: dict[Site, Difference] = field(default_factory=dict)
     overwrites: dict[Site, Overwrite] = field(default_factory=dict)

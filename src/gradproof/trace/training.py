@@ -163,6 +163,7 @@ class Step:
     mixtures: dict[Mixture, int] = field(default_factory=dict)
     replaced: int = 0  # took another's place after the backward, and so has no gradient
     zero_rate: int = 0
+    scaled: int = 0  # has one that is still multiplied by a GradScaler's scale
     early: bool = False  # it came between a forward pass and its backward
     skipped: bool = False  # by a GradScaler
     switched_off: Site | None = None  # where gradients were turned off, if they still are
@@ -246,6 +247,7 @@ class Clip:
     limit: float | None  # None if the clipping is written by hand
     leaves: int = 0
     given_tensors: bool = False
+    given_nothing: int = 0
     applied: int = 0  # a step then applied what it had clipped
     too_late: int = 0  # the gradients had been applied
     too_early: int = 0  # there were none

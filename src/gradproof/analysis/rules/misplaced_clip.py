@@ -3,7 +3,8 @@
 The rule follows each gradient that is clipped, by PyTorch or by hand, to see whether a step then
 applies it. It reports clipping before backward or after the step, on no parameters (a generator
 that the optimizer has used up), on another model's, and on gradients that a GradScaler has not
-unscaled yet, which shrinks every update by the loss scale.
+unscaled yet, which shrinks every update by the loss scale. It also reports a limit of 0 or less,
+and a clipped copy of a gradient that is thrown away.
 
 Bad:
 
@@ -34,7 +35,7 @@ for _ in range(3):
 ```
 
 Deliberate: a call that only measures the norm, with a limit of `inf`, is not reported; one after
-the step whose result is kept is a note, and so is a spare one when other calls clip all that trains.
+the step whose result is kept is a note, and so is a spare one when others clip all that trains.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ from gradproof.analysis import fixes
 from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import at, inside_library
-from gradproof.source import syntax
+from gradproof.source import readers, syntax
 from gradproof.source.sites import Site
 from gradproof.trace.training import Clip, union
 
@@ -58,13 +59,19 @@ _USELESS = "gradient clipping has no effect"
 def find(analysis: Analysis) -> Iterator[Claim]:
     clips = [clip for clip in analysis.trace.clips.values() if (clip.limit or 0) < _NO_LIMIT]
     trained = analysis.expected_to_train & analysis.has_gradient
-    is_all_clipped = trained and not trained & ~union(c.leaves for c in clips if c.applied)
+    is_all_clipped = trained and not trained & ~union(c.leaves for c in clips if c.applied > 1)
     for clip in clips:
         if claim := _judge(analysis, clip):
-            claim.severity = "note" if is_all_clipped and not clip.applied else claim.severity
+            if is_all_clipped and claim.message == _USELESS:
+                claim.severity = "note"
             claim.leaves, claim.step = clip.leaves & analysis.has_gradient, clip.step
             claim.related = inside_library(clip.site) if clip.site.third_party else []
             yield claim
+    for site, leaves in analysis.trace.clipped_copies.items():
+        if not (site.library or readers.is_read(site)):
+            label = "makes a clipped copy, which nothing reads"
+            fix = "clip in place, as with grad.clamp_(), or call nn.utils.clip_grad_value_"
+            yield Claim("warning", at(site), _USELESS, label, fix, leaves=leaves)
 
 
 def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
@@ -76,6 +83,14 @@ def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
         return Claim(
             "error", where, message, label, fix, edits=fixes.unscale_before(clip.site, step)
         )
+    if clip.limit is not None and clip.limit <= 0 and clip.leaves & analysis.has_gradient:
+        message = f"gradients are clipped to a norm of {clip.limit:g}"
+        label = "turns every gradient round" if clip.limit else "makes every gradient zero"
+        return Claim("error", where, message, label, "to turn clipping off, skip the call")
+    if clip.given_nothing >= _TWICE and clip.applied <= 1:
+        fix = "pass a list, or call parameters() again: a generator can be used only once"
+        label = "is given no parameters" + " after its first call" * clip.applied
+        return Claim("warning", where, _USELESS, label, fix)
     if clip.applied or not analysis.trace.steps or _is_used_otherwise(analysis, clip):
         return None
     between = "clip between backward() and step()"
@@ -88,9 +103,6 @@ def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
         return Claim(
             "note" if only_measures else "warning", where, _USELESS, label, fix, edits=edits
         )
-    if not clip.given_tensors and clip.too_early >= _TWICE:
-        fix = "pass a list, or call parameters() again: a generator can be used only once"
-        return Claim("warning", where, _USELESS, "is given no parameters", fix)
     if clip.cleared_unused >= _TWICE or (clip.too_early >= _TWICE and step is None):
         label = "no step applies the gradients of these parameters after it"
         fix = "clip the parameters of the optimizer that steps next"

@@ -3,7 +3,8 @@
 The rule follows what is in each `.grad`, not the order of calls. It reports an optimizer that finds
 no gradient on any step, one that applies the same gradient again (often the wrong optimizer), one
 whose gradients pile up from step to step or from another network's loss, accumulation that is
-cleared halfway, and an optimizer that never steps.
+cleared halfway, an optimizer that never steps, and a backward or a step that leaves out the
+GradScaler which the other uses.
 
 Bad:
 
@@ -46,6 +47,7 @@ from gradproof.analysis.evidence.leaks import leak_in
 from gradproof.analysis.evidence.places import also, at
 from gradproof.report import Related
 from gradproof.source.sites import Site
+from gradproof.trace import optable
 from gradproof.trace.training import Leaf, Optimizer, Step, bits, union
 
 _TWICE = 2  # once may be a warm-up or a skipped batch
@@ -68,6 +70,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
         if any(leaf.updated for leaf in trace.each(step.uncleared)):
             yield from _piled([step])
     yield from _lost_in_accumulation(analysis)
+    yield from _never_scaled(analysis)
     if trace.whole_script and not trace.crash:
         for optimizer in trace.optimizers:
             if not optimizer.has_stepped:
@@ -97,6 +100,7 @@ def _judge_line(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) -> 
     else:
         yield from _piled([step for step in steps if step.uncleared])
         yield from _leaks(analysis, optimizer, steps)
+        yield from _never_unscaled(optimizer, [step for step in steps if step.scaled])
 
 
 def _piled(steps: list[Step]) -> Iterator[Claim]:
@@ -146,6 +150,39 @@ def _leaks(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) -> Itera
         )
 
 
+def _never_unscaled(optimizer: Optimizer, steps: list[Step]) -> Iterator[Claim]:
+    steps = [s for s in steps if not (s.site.third_party or s.site.within("grad_scaler.py"))]
+    if optimizer.is_builtin and _times(steps) >= _TWICE:
+        yield Claim(
+            "warning",
+            at(steps[0].site),
+            "a step applies gradients that are still multiplied by the loss scale",
+            "goes round the GradScaler, and round its check for overflow",
+            "call scaler.step(optimizer) in its place, and then scaler.update()",
+            leaves=union(step.scaled for step in steps),
+            step=steps[0].number,
+        )
+
+
+def _never_scaled(analysis: Analysis) -> Iterator[Claim]:
+    """A pass that goes on from another's gradient has that one's scale."""
+    for backward in analysis.trace.backwards:
+        if not backward.shrunk or backward.count < _TWICE or analysis.trace.compiled:
+            continue
+        operands = (source for value in backward.values for source in value.inputs)
+        goes_on = any(each.from_gradient or each.op == optable.UNSEEN for each in operands)
+        if all(root.scalar for root in backward.roots) and not goes_on:
+            yield Claim(
+                "warning",
+                at(backward.site),
+                "a gradient is divided by a loss scale that it was never multiplied by",
+                "next to nothing of this loss gets to the weights",
+                "scale it like the others: scaler.scale(loss).backward()",
+                leaves=backward.shrunk,
+                step=backward.step,
+            )
+
+
 def _lost_in_accumulation(analysis: Analysis) -> Iterator[Claim]:
     """One line's gradients are applied on some rounds, and regularly thrown away on the rest."""
     for backward in analysis.trace.backwards:
@@ -180,6 +217,8 @@ def _finds_nothing(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) 
             claim = _error(site, leaves, _FINDS_NOTHING, "no backward has run", fix, [])
             claim.edits = fixes.call_backward(site)
             yield claim
+    elif any(clip.limit == 0 and clip.leaves & leaves for clip in trace.clips.values()):
+        return  # misplaced-clip reports what has zeroed them
     elif thrown_away:
         yield _cleared_too_soon(analysis, thrown_away, steps, leaves)
     elif all(leaf.differentiated for leaf in trace.each(leaves)):

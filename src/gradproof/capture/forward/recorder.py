@@ -336,6 +336,9 @@ class Recorder:
                 value.from_weights = True
         if inputs and (value.op == "data" or inputs[0].via_data or inputs[0].gradient_of):
             _follow_alias(value, call, output, inputs[0])
+            if value.op in optable.CLAMPS and inputs[0].gradient_of and not value.gradient_of:
+                copies = self.trace.clipped_copies
+                copies[call.site] = copies.get(call.site, 0) | inputs[0].gradient_of.bit
         if tainted:
             self._cut(value, call, output, inputs)
         losses.follow_constant(value, inputs)

@@ -70,7 +70,9 @@ class GradientLog:
             self.tell(self.ledger.rescaled, leaves, 1 / number if "div" in op else number)
         elif op in optable.ZEROINGS or (op == "mul" and any(not v.scalar for v in values)):
             self.masks.update(dict.fromkeys(leaves, site))
-        elif op == optable.UNSCALE or op in optable.RESCALINGS:
+        elif op == optable.UNSCALE:
+            self.tell(self.ledger.divided_by_scale, leaves)
+        elif op in optable.RESCALINGS:
             self.tell(self.ledger.unscaled, leaves)
 
     def _note_edit(self, leaves: list[Leaf], site: Site) -> None:

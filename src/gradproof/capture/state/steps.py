@@ -164,6 +164,8 @@ class StepLog:
         scale = scales[0] or 1.0
         norms = [norm / scale if norm and norm > 0 else norm for norm in norms]
         running.norms.append(norms)
+        if scale != 1:
+            self._gradients.ledger.divided_by_scale(running.leaves)
         self._gradients.ledger.applied(running.record, running.step, running.leaves, norms, at)
         running.step.skipped |= skips and bool(running.step.non_finite)
 
