@@ -248,10 +248,10 @@ net.save_params(f_params="out/final.pt")
 )
 def test_a_folder_of_real_checkpoints_is_the_same_byte_for_byte(project, code):
     (project / "out").mkdir()
-    project.script(code)
+    project.script(code if code is PLAIN else f"del optimizer  # or it is waited for\n{code}")
     assert fresh("train.py", 24, cwd=project.folder).code == 0
     before = project.contents()
     result = project.command("train.py", 1000)
     assert result.code == 0, result.err
-    assert project.report["restored"]
+    assert project.report["steps"] == 10 and project.report["restored"]
     assert project.contents() == before
