@@ -291,6 +291,26 @@ def test_a_closure_counts_its_last_call():
     references(train).check(measured(train).terms)
 
 
+def test_master_weights():
+    def train(is_reference):
+        model = Net()
+        masters = [p.detach().double().requires_grad_() for p in model.parameters()]
+        optimizer, reference = torch.optim.SGD(masters), Reference(model, is_reference)
+        for _ in range(STEPS):
+            model.zero_grad()
+            loss, terms = per_example(model, *model(torch.randn(8, 4)))
+            reference.clear()
+            if is_reference:
+                reference.add(first=terms()[0], second=terms()[1])
+            loss.backward()
+            for master, p in zip(masters, model.parameters(), strict=True):
+                master.grad = None if p.grad is None else p.grad.double()
+            optimizer.step()
+        return reference
+
+    references(train).check(measured(train).terms)
+
+
 def report_on(loss_of, steps=STEPS):
     return measured(training(lambda *arguments: (loss_of(*arguments), list)), steps)
 

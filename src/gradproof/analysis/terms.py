@@ -17,7 +17,7 @@ from gradproof.source.location import Location
 from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.terms import Key, Part
-from gradproof.trace.training import union
+from gradproof.trace.training import bits, union
 
 _FAR_LARGER = 100  # the ratio of two gradient norms
 _OPPOSED = -0.5  # a cosine
@@ -80,7 +80,9 @@ def _with_numbers(analysis: Analysis, plain: Term, term: _Term, found: list[_Ter
         t for t in found if t is not term and (t.audience, t.step) == (term.audience, term.step)
     ]
     rest = [part for peer in peers for part in peer.measured]
-    counted = term.audience or union(1 << leaf.index for leaf in analysis.shown)
+    # Without an optimizer, or where it holds master copies, all that gets a gradient counts.
+    is_direct = any(each.leaves & term.audience for each in (term, *peers))
+    counted = term.audience if is_direct else bits(analysis.shown)
     squares, rest_squares = _products(own, own, counted), _products(rest, rest, counted)
     norm, rest_norm = _root(squares.total()), _root(rest_squares.total())
     cosine = (

@@ -179,6 +179,8 @@ class _Split:
             raise Obstacle("a reentrant checkpoint hides its parameters; use use_reentrant=False")
         if _has_partners() and (others := sorted(functions - {private.DDP_FUNCTION})):
             raise Obstacle(f"the backward of {others[0]} may talk to other ranks; run one process")
+        if any(each.in_backward for leaf in self._leaves for each in leaf.optimizers):
+            raise Obstacle("an optimizer changes the weights during backward")
         if any(map(private.is_sharded, tensors)):
             raise Obstacle("the parameters are sharded; run one process")
         if len(self.terms) > _MOST_TERMS:
