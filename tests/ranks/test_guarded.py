@@ -55,3 +55,23 @@ def test_a_late_fault_is_found(name):
 @pytest.mark.parametrize("name", names(CORRECT))
 def test_what_is_meant_is_clean(name):
     assert check(CORRECT[name], "--guard")["steps"] == 319
+
+
+@pytest.mark.slow
+def test_it_is_said_while_the_run_goes_on():
+    """The script trains until the report on disk has the finding."""
+    code = """
+        import pathlib, time
+        model = DDP(Net())
+        optimizer, report, heard = sgd(model), pathlib.Path("report.json"), torch.zeros(1)
+        train(model, optimizer, 50)
+        with model.no_sync():  # fault: unsynced-ranks
+            train(model, optimizer, 1)
+        deadline = time.monotonic() + 90
+        while not heard:
+            assert time.monotonic() < deadline
+            train(model, optimizer, 20)
+            heard += report.exists() and "unsynced-ranks" in report.read_text()
+            dist.all_reduce(heard)
+        """
+    assert check(code, "--guard")["script_error"] is None
