@@ -50,6 +50,14 @@ def in_a_loop(model, a, b):
     return total + b.std()
 
 
+def with_a_tally(model, a, b):
+    use = torch.zeros(4)
+    for rows in b.chunk(2):
+        use = use + rows.softmax(1).sum(0)
+    balance = (use * torch.rand(4)).sum()
+    return a.var() + 0.01 * balance
+
+
 def from_a_table(model, a, b):
     losses = {"a": a.var(), "b": b.std()}
     return sum(0.5 * loss for loss in losses.values())
@@ -68,6 +76,7 @@ CASES = {
         [("a.var()", LEFT), ("0.1 * b.std()", RIGHT)],
     ),
     "loop": (in_a_loop, [("row.var()", LEFT), ("b.std()", RIGHT)]),
+    "tally": (with_a_tally, [("a.var()", LEFT), ("0.01 * balance", RIGHT)]),
     "table": (from_a_table, PLAIN),
     "zero": (from_a_zero, PLAIN),
     "stacked": (lambda m, a, b: (torch.stack([a.var(), b.std()]) * torch.ones(2)).sum(), PLAIN),

@@ -160,3 +160,12 @@ sys.exit("never told")
     result = under_torchrun(project, is_parent, "--guard")
     assert [rule for rule, _, _ in project.findings] == ["unsynced-ranks"], result.err
     assert project.report["script_error"] is None
+
+
+@slow
+def test_a_restart_keeps_what_was_found_before_it(project):
+    is_first = "os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'"
+    project.script(f"train(20); train(20, cut={is_first}); sys.exit({is_first})")
+    project.command("--guard", "--", sys.executable, *torchrun(1), "--max-restarts=1", "train.py")
+    assert onsets(project) == [("graph-cut", CUT_LINE, 21)]
+    assert project.report["script_error"] is None

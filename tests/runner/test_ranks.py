@@ -1,10 +1,10 @@
 """Several processes, started by the real launchers, with gloo on loopback."""
 
 import json
-import socket
 import subprocess
 import sys
 
+import projects
 import pytest
 
 SCRIPT = """\
@@ -57,11 +57,7 @@ RUN = ["-m", "gradproof", "run", "--output-format", "json"]
 
 def torchrun(folder, *command):
     (folder / "train.py").write_text(SCRIPT)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", str(port)]
+    launcher = [sys.executable, *projects.torchrun()]
     return subprocess.run([*launcher, *command], cwd=folder, capture_output=True, timeout=180)
 
 

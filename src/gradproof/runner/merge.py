@@ -23,11 +23,14 @@ def merge(records: list[Record], settings: Settings) -> Report:
         return Report(unobserved=unseen, incomplete=_incomplete(speaking))
     # The process with the most to say also has the parameter states that go with the findings.
     fullest = max(reports, key=lambda r: (sum(f.fails for f in r.findings), r.steps))
+    # A restart must not wipe out what a guard had found, which may well have caused it.
+    earlier = [r for r in records if r.attempt < latest and r.report and r.report.course]
+    findings = _findings(without_borrowed_nans(earlier) + speaking)
     across = compared(speaking, settings)
     unobserved = [note for report in (*reports, across) for note in report.unobserved]
     return replace(
         fullest,
-        findings=sorted(_findings(speaking) + across.findings, key=lambda each: not each.fails),
+        findings=sorted(findings + across.findings, key=lambda each: not each.fails),
         unobserved=list(dict.fromkeys(unobserved + _missing_ranks(current))),
         left_out=list(dict.fromkeys(part for report in reports for part in report.left_out)),
         replicated=across.replicated,

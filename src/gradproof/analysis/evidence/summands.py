@@ -52,7 +52,8 @@ def summands_of(backward: Backward) -> list[Summand]:
         value, adder, position = pending.pop()
         chain = _under_weights(value)
         core = chain[-1]
-        if core in losses and _is_sum(core) and all(uses[each] <= 1 for each in chain):
+        is_split = core in losses and _is_sum(core) and not _is_tally(core)
+        if is_split and all(uses[each] <= 1 for each in chain):
             rounds.update(each.site for each in chain)
             operands = reversed(list(enumerate(core.inputs)))
             pending += [(source, core, place) for place, source in operands if _counts(source)]
@@ -93,6 +94,14 @@ def _counts(operand: Value) -> bool:
 def _is_sum(value: Value) -> bool:
     """PyTorch's own losses and distributions are taken whole."""
     return value.op in _ADDERS and (not value.site.library or value.site.third_party)
+
+
+def _is_tally(total: Value) -> bool:
+    """A vector to which a loop adds one kind of thing, as routers count the use of each expert."""
+    if total.scalar or len(total.inputs) != 2:
+        return False
+    earlier, added = total.inputs
+    return earlier.site == total.site and not _is_sum(_under_weights(added)[-1])
 
 
 def _under_weights(value: Value) -> list[Value]:
