@@ -1,4 +1,4 @@
-"""`compare` and `torch.allclose` on the pairs of known truth, as a Markdown table.
+"""`compare` and `torch.allclose` on the pairs of known truth. It lists what `compare` misses.
 
 python benchmarks/numeric_pairs.py [SEEDS]
 """
@@ -30,7 +30,6 @@ def allclose(f, g, *inputs) -> bool:
 def main() -> None:
     seeds = int(sys.argv[1]) if sys.argv[1:] else 1
     counts: collections.Counter[str] = collections.Counter()
-    print("| Pair | Truth | `compare` | `allclose` |\n|---|---|---|---|")
     for seed in range(seeds):
         for name, case in {**SAME, **DIFFERENT}.items():
             torch.manual_seed(seed)
@@ -40,10 +39,8 @@ def main() -> None:
             outcome = ("wrong", "right")[bool(result) == is_same] if is_sure else "inconclusive"
             counts[f"compare {outcome}"] += 1
             counts["allclose " + ("wrong", "right")[is_close == is_same]] += 1
-            if seed == 0 or outcome != "right":
-                truth = "same" if is_same else "different"
-                close = is_close if is_close == is_same else f"**{is_close}**"
-                print(f"| {name.replace('_', ' ')} | {truth} | {result.verdict} | {close} |")
+            if outcome != "right":
+                print(f"{name}, seed {seed}: {result.verdict}: {result.reason}")
     print(f"\n{len(SAME) + len(DIFFERENT)} pairs, {seeds} seeds: {dict(sorted(counts.items()))}")
 
 

@@ -184,10 +184,14 @@ def test_a_bug_of_ours_is_no_verdict(monkeypatch):
 
 
 PEAK_MEMORY = """
-import resource, torch, gradproof
+import resource, sys, torch, gradproof
+
+def faulty(x):
+    assert x.dtype == torch.float32 or sys.argv[1] == "takes float64"
+    return x.cumsum(0) * 1.01
 
 def peak(x):
-    gradproof.compare(lambda x: x.cumsum(0), lambda x: x.cumsum(0) * 1.01, x)
+    gradproof.compare(lambda x: x.cumsum(0), faulty, x)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 x, start = torch.randn(5_000_000), peak(torch.randn(10))
@@ -197,5 +201,6 @@ print((peak(x) - start) / x.nbytes)
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the unit of ru_maxrss is Linux's")
-def test_peak_memory():
-    assert float(subprocess.check_output([sys.executable, "-c", PEAK_MEMORY])) <= 40
+@pytest.mark.parametrize("kind", ["takes float64", "refuses float64"])
+def test_peak_memory(kind):
+    assert float(subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, kind])) <= 40

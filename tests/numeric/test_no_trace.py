@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import gc
 import random
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -63,6 +65,22 @@ def test_nothing_changes(check, crashes):
         result = CHECKS[check](lambda x: model(x)[9 if crashes else 0], x)
         assert "inconclusive" not in str(result)
     assert snapshot(model, x) == before
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_copies_are_freed_without_waiting_for_the_garbage_collector(check):
+    layer, copies = nn.Linear(2, 2), []
+
+    def remembering(x):
+        copies.append(weakref.ref(x))
+        return layer(x)
+
+    gc.disable()
+    try:
+        CHECKS[check](remembering, randn(4, 2))
+        assert copies and not any(reference() is not None for reference in copies)
+    finally:
+        gc.enable()
 
 
 def test_tensors_rebound_in_closures_and_dicts_are_put_back():

@@ -77,30 +77,33 @@ class Dithering:
         if not all(floats.resemble(v, pair.native.f) for v in (native.f, native.g, best.f, best.g)):
             raise Failed("a result changes its shape, or stops being finite")
         for name, tally in self._tallies.items():
-            tally.add(best.gap(name), native.gap(name))
+            tally.add(best, native)
 
     def _dither(self, seed: int) -> Adjust:
-        """Runs come in opposite pairs. Ties, round numbers and a tensor's range are kept."""
-
         def adjust(original: Tensor, twin: Tensor) -> None:
             is_dense = original.layout == torch.strided and not original.is_nested
             if id(original) in self._movable and trees.is_float(twin) and is_dense and twin.numel():
-                x = trees.real(original.detach())
-                reach = floats.wide(x).abs().nan_to_num_(0, 0)
-                if spread := floats.typical(x - x.nanmedian()):
-                    reach.clamp_(max=2 * spread)
-                moved = x + floats.scramble(x, (seed + 1) // 2).mul_(reach).mul_((-1) ** seed / 32)
-                if spread:
-                    moved = moved.clamp(x.min(), x.max()).where(x.isfinite(), x)
-                trees.real(twin).copy_(moved.to(x.dtype))
+                trees.real(twin).copy_(_dithered(trees.real(original.detach()), seed))
 
         return adjust
+
+
+def _dithered(x: Tensor, seed: int) -> Tensor:
+    """Seeds come in opposite pairs. Ties, round numbers and the tensor's range are kept."""
+    spread, low, high = floats.typical(x - x.nanmedian()), x.min(), x.max()
+    found = x.clone(memory_format=torch.contiguous_format)
+    for piece in found.view(-1).split(floats.PIECE):  # to save memory
+        reach = floats.wide(piece).abs().nan_to_num_(0, 0).clamp_(max=2 * spread or math.inf)
+        moved = piece + floats.scramble(piece, (seed + 1) // 2).mul_(reach).mul_((-1) ** seed / 32)
+        piece.copy_(moved.clamp(low, high).where(piece.isfinite(), piece) if spread else moved)
+    return found
 
 
 class _Tally:
     """The mean and the spread of the gap in one result, element by element."""
 
     def __init__(self, pair: Pair, name: str) -> None:
+        self._name = name
         self._f, self._g = pair.native.f[name], pair.native.g[name]
         self._is_exact = name in pair.exact
         self.count = 0
@@ -110,13 +113,16 @@ class _Tally:
             for _ in range(3)
         )
 
-    def add(self, gap: Tensor, native_gap: Tensor) -> None:
+    def add(self, best: Sample, native: Sample) -> None:
         self.count += 1
+        native_gap = native.gap(self._name)
         self._native_norm += (floats.norm(native_gap) - self._native_norm) / self.count
+        self._native_mean.lerp_(native_gap.to(self._mean.dtype), 1 / self.count)
+        del native_gap
+        gap = best.gap(self._name).to(self._mean.dtype)
         surprise = gap - self._mean
-        self._mean += surprise / self.count
-        self._squares += surprise.mul_(gap - self._mean)
-        self._native_mean += (native_gap - self._native_mean) / self.count
+        self._mean.add_(surprise, alpha=1 / self.count)
+        self._squares.addcmul_(surprise, gap.sub_(self._mean))
 
     def read(self, bits: int) -> Reading:
         size = max(floats.norm(self._f), floats.norm(self._g)) or 1.0
