@@ -106,3 +106,20 @@ def test_a_crash_before_training_gets_no_advice_to_watch_for_longer():
     report, _ = scripts.run_text(loops.script("loss = misspelt(x)"))
     assert report["status"] == "script-failed"
     assert "--steps" not in str(report)
+
+
+FREED = "  # fault: freed-graph"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        f"@functools.cache{FREED}\ndef table():\n return scale.sin()",
+        f"def table():\n if not kept:\n  t = scale.sin()\n  kept[0] = t{FREED}\n return kept[0]",
+        f"def table():\n global kept\n if not len(kept): kept = scale.sin(){FREED}\n return kept",
+        f"def table():\n return kept[0] if kept else kept.setdefault(0, scale.sin()){FREED}",
+    ],
+)
+def test_the_cache_that_keeps_a_graph(lines):
+    before = "import functools\nkept = {}\nscale = body.scale = nn.Parameter(torch.ones(4))\n"
+    loops.check("loss = F.mse_loss(model(x * table()), y)", before + lines)

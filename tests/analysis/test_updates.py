@@ -84,3 +84,47 @@ def test_clipping_a_frozen_network(also, mark):
 def test_clipping_between_backward_and_the_step(clip):
     update = loops.UPDATE.replace("optimizer.step()", f"{clip}\noptimizer.step()")
     loops.check(before="once = model.parameters()", update=update)
+
+
+@pytest.mark.parametrize("other", ["x", "x + 0.01 * torch.randn(8, 4)"])
+@pytest.mark.parametrize(
+    "distance",
+    [
+        "F.mse_loss(h, target)",
+        "(target - h).square().mean()",
+        "F.kl_div(h.log_softmax(1), target.softmax(1), reduction='batchmean')",
+    ],
+)
+def test_a_network_that_is_its_own_teacher(distance, other):
+    forward = f"""
+        h = body(x)
+        with torch.no_grad():
+            target = body({other})
+        term = {distance}{"  # fault: zero-gradient" * (other == "x")}
+        loss = F.mse_loss(head(h), y) + term
+    """
+    loops.check(forward)
+
+
+def test_a_ratio_to_itself_has_a_gradient():
+    loops.check("out = model(x)\nloss = ((out - out.detach()).exp() * y).mean()")
+
+
+@pytest.mark.parametrize(("zeroed", "mark"), [("model", "  # fault: zero-gradient"), ("head", "")])
+def test_weights_that_start_at_zero(zeroed, mark):
+    before = f"for p in {zeroed}.parameters(): nn.init.zeros_(p)"
+    loops.check(f"loss = F.mse_loss(model(x), y){mark}", before)
+
+
+@pytest.mark.parametrize(
+    "line", [f"norm = {CLIP}  # fault: misplaced-clip", f"norm = {CLIP}\nprint(norm)"]
+)
+def test_clipping_after_the_step_measures_only_if_its_result_is_read(line):
+    loops.check(update=f"{loops.UPDATE}\n{line.format('model')}")
+
+
+@pytest.mark.parametrize(("copy", "mark"), [(".clone()", ""), ("", "  # fault: zero-gradient")])
+def test_the_distance_from_the_first_weights(copy, mark):
+    before = f"first = [weight.detach(){copy} for weight in model.parameters()]"
+    distances = "(p - q).square().sum() for p, q in zip(model.parameters(), first)"
+    loops.check(f"{LOSS}loss = loss + sum({distances}){mark}", before)

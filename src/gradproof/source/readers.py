@@ -13,6 +13,12 @@ def is_read(site: Site) -> bool:
     return _is_read(site.stack, None)
 
 
+def is_result_read(site: Site) -> bool:
+    """The same for a call that works in place, and returns something else besides."""
+    node = syntax.node_at(site.instruction)
+    return not isinstance(syntax.parent(node), ast.Expr) and is_read(site)
+
+
 def _is_read(stack: tuple[Instruction, ...], position: int | None) -> bool:
     """`position` says which element of the call's result it is, if that is a tuple."""
     node = syntax.node_at(stack[0]) if stack else None

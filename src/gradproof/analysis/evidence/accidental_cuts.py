@@ -21,7 +21,8 @@ def dead_terms(entries: list[CutUse], all_entries: list[CutUse]) -> list[CutUse]
 
 def _is_support(cut: Cut) -> bool:
     """A flat density, such as a uniform prior, depends on the value only through its bounds."""
-    in_density = any(frame.function == "log_prob" for frame in cut.site.library)
+    frames = (*cut.site.library, cut.site.instruction)
+    in_density = any(frame.function == "log_prob" for frame in frames)  # `Distribution`'s method
     return in_density and cut.kind is CutKind.DISCRETE
 
 

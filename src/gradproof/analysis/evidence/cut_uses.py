@@ -155,7 +155,7 @@ def _role(
     if value.op in optable.LOSSES and others:
         return Role.TARGET
     if value.op in optable.SUMS:
-        if value.op == "sub" and any(_measures(each) for each in after):
+        if value.op == "sub" and any(takes_size(each) for each in after):
             return Role.TARGET
         beside = others + [
             source for each in after if each.op in optable.SUMS for source in each.inputs
@@ -171,7 +171,7 @@ def _role(
     return Role.FACTOR if value.op in optable.PRODUCTS else Role.OTHER
 
 
-def _measures(value: Value) -> bool:
+def takes_size(value: Value) -> bool:
     """Does it take the size of a difference?"""
     squares = value.op == "mul" and len(set(value.inputs)) < len(value.inputs)
     return squares or value.op in optable.MAGNITUDES

@@ -56,6 +56,8 @@ from gradproof.trace.records import (
 )
 
 _MESSAGE = "backward runs through a graph that has been freed"
+_CACHES = ("cache", "lru_cache", "cached_property")
+_SETTERS = ("setattr", "register_buffer", "setdefault")
 
 
 def find(analysis: Analysis) -> Iterator[Claim]:
@@ -86,12 +88,25 @@ def _cache_of(reuse: Reuse) -> Location | None:
     if made is None or carried.site.third_party or _is_recomputed(carried, reuse):
         return None
     scope = syntax.scope_of(made)
-    for node in () if isinstance(scope, ast.Module) else syntax.nodes_in(scope):
+    if isinstance(scope, ast.Module) or scope.name == "__init__":
+        return None
+    caches = [each for each in scope.decorator_list if syntax.called_name(each) in _CACHES]
+    keepers = [*_stores_of(made, scope), *caches]
+    return next((at(syntax.locate(node, carried.site.instruction.file)) for node in keepers), None)
+
+
+def _stores_of(made: ast.AST, scope: syntax.Scope) -> Iterator[ast.stmt | ast.expr]:
+    """The statements that put the result where it outlives the call."""
+    nodes = syntax.nodes_in(scope)
+    outer = {name for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for name in n.names}
+    for node in nodes:
         match node:
-            case ast.Assign([ast.Attribute() | ast.Subscript()], value):
-                if made in dataflow.inlets([value]) and scope.name != "__init__":  # type: ignore[union-attr]
-                    return at(syntax.locate(node, carried.site.instruction.file))
-    return None
+            case ast.Assign([target, *_], value) if getattr(target, "id", None) in {None, *outer}:
+                if not isinstance(target, ast.Tuple) and made in dataflow.inlets([value]):
+                    yield node
+            case ast.Call(_, arguments) if syntax.called_name(node) in _SETTERS:
+                if made in dataflow.inlets(arguments):
+                    yield node
 
 
 def _describe(analysis: Analysis, reuse: Reuse) -> tuple[Site, str, str]:

@@ -40,14 +40,13 @@ the step whose result is kept is a note, and so is a spare one when others clip 
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
 from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import at, inside_library
-from gradproof.source import readers, syntax
+from gradproof.source import readers
 from gradproof.source.sites import Site
 from gradproof.trace.training import Clip, union
 
@@ -96,8 +95,7 @@ def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
     between = "clip between backward() and step()"
     edits = fixes.move(clip.site, before=step) if step else []
     if clip.too_late >= _TWICE:
-        is_kept = not isinstance(syntax.parent(syntax.node_at(clip.site.instruction)), ast.Expr)
-        only_measures = is_kept and clip.limit is not None
+        only_measures = clip.limit is not None and readers.is_result_read(clip.site)
         label = "a step has already applied these gradients"
         fix = f"{between}, on the parameters that are about to step"
         return Claim(

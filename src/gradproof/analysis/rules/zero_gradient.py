@@ -52,10 +52,9 @@ from collections.abc import Iterator
 
 from gradproof.analysis.claims import EVERYTHING, Claim
 from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
-from gradproof.analysis.evidence.cut_uses import consumers_of, split_loss
+from gradproof.analysis.evidence.cut_uses import consumers_of, split_loss, takes_size
 from gradproof.analysis.evidence.places import at, inside_library
 from gradproof.report import Related, Severity
-from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.records import (
     Backward,
@@ -73,6 +72,10 @@ _EQUAL = (
     "both sides are always equal, and both send a gradient",
     "detach the side that is the target, or compare with something else",
 )
+_OWN_TARGET = (
+    "the target is always equal to the value itself",
+    "take the target from other weights, such as a copy.deepcopy(), or from another input",
+)
 _ADDS_UP = (
     "probabilities add up to 1, so this is a constant",
     "weight them before they are added up",
@@ -81,13 +84,12 @@ _ALIAS = (
     "compares a weight with a tensor that shares its memory, so the distance is always 0",
     "keep a copy of the old weight: .detach().clone(), or copy.deepcopy(state_dict())",
 )
-_DISTANCES = optable.MAGNITUDES | {"mse_loss", "l1_loss"}
+_DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div")
 _DEAD_FOR = 16  # steps, after which a gradient that used to flow has died
 
 
 def find(analysis: Analysis) -> Iterator[Claim]:
     yield from _cancelling_terms(analysis)
-    yield from _distances_to_itself(analysis)
     yield from _dead_ends(analysis)
 
 
@@ -187,7 +189,13 @@ def _cancelling_terms(analysis: Analysis) -> Iterator[Claim]:
         if not found.was_nonzero and len(found.zero_steps) >= PATIENCE
     }
     for backward in analysis.trace.backwards:
-        found = [(v, _EQUAL) for v in backward.values if v.site in always_zero and v.inputs[1:]]
+        equal = [value for value in backward.values if value.site in always_zero]
+        found = [(v, _EQUAL) for v in equal if sum(each.in_graph for each in v.inputs) > 1]
+        found += [
+            (value, _ALIAS if any(each.leaf for each in value.inputs) else _OWN_TARGET)
+            for value in equal
+            if _is_own_target(analysis, backward, value)
+        ]
         found += [(total, _ADDS_UP) for total in _totals_of_softmaxes(backward)]
         for value, (label, fix) in found:
             if leaves := value.leaves & analysis.trained_by(backward):
@@ -204,22 +212,14 @@ def _cancelling_terms(analysis: Analysis) -> Iterator[Claim]:
                 )
 
 
-def _distances_to_itself(analysis: Analysis) -> Iterator[Claim]:
-    """A weight moves, and its distance from an earlier copy stays 0: the copy is the weight."""
-    found: dict[Site, int] = {}
-    for backward in analysis.trace.backwards:
-        for size in backward.values if backward.count >= PATIENCE else ():
-            for source in _dead_inputs(analysis, size) if size.op in _DISTANCES else ():
-                gap = source if source.op == "sub" else size
-                if (leaf := _compared_with_itself(gap)) and leaf.updated:
-                    found[gap.site] = found.get(gap.site, 0) | leaf.bit
-    for site, leaves in found.items():
-        yield Claim("warning", at(site), "a loss term sends no gradient", *_ALIAS, leaves=leaves)
-
-
-def _compared_with_itself(value: Value) -> Leaf | None:
-    cut_from = leaves_of(cut for each in value.inputs if not each.in_graph for cut in each.cuts)
-    return next((each.leaf for each in value.inputs if each.leaf and each.leaves == cut_from), None)
+def _is_own_target(analysis: Analysis, backward: Backward, value: Value) -> bool:
+    """`x - x.detach()` has a gradient, and many uses. Its size has none."""
+    has_constant = not all(each.in_graph for each in value.inputs[:2])
+    is_moving = backward.accumulates and all(each.rates[0] for each in analysis.stepped)
+    if not (has_constant and is_moving):
+        return False
+    after = consumers_of(backward).get(value, [value])
+    return value.op in _DISTANCES or all(map(takes_size, after))
 
 
 def _totals_of_softmaxes(backward: Backward) -> Iterator[Value]:
@@ -258,6 +258,8 @@ def _is_excused(analysis: Analysis, backward: Backward, killer: Value) -> bool:
         return False
     live, dead = [s for s in killer.inputs if s.in_graph], _dead_inputs(analysis, killer)
     if killer.op in optable.PRODUCTS | optable.LAYERS:
+        if killer.op == "linear" or killer.op.startswith("conv"):  # a bias ends no zero
+            live = [source for source in killer.inputs[:2] if source.in_graph]
         learning = any(s.leaf.nonzero_at if s.leaf else s not in dead for s in live)
         is_too_soon = analysis.trace.backward_calls < 2 and not analysis.trace.snippet
         return learning or len(live) < 2 or is_too_soon

@@ -12,11 +12,12 @@ from gradproof._torch import private, stats
 from gradproof._torch.readings import Readings
 from gradproof.source.frames import Sites
 from gradproof.trace import optable
-from gradproof.trace.records import Comparison, Difference, Scalar, Trace, Value
+from gradproof.trace.records import STATED, Comparison, Difference, Scalar, Trace, Value, leaves_of
 
 _MOST_SAMPLES = 8  # of one line's results
 _MOST_IN_ONE_STEP = 2
 _MOST_ZERO_STEPS = 16
+_DIVERGENCE_NOISE = 1e-6
 
 
 class Losses:
@@ -49,10 +50,20 @@ class Losses:
 
 
 def _note(difference: Difference, step: int, extremes: list[Any]) -> None:
-    if extremes == [0, 0]:
-        difference.zero_steps.add(step)
-    else:
+    """A divergence of equal sides is rounding noise, which unlike a small one is often negative."""
+    noise = _DIVERGENCE_NOISE if difference.value.op == "kl_div" else 0
+    if len(extremes) != 2 or not all(e is not None and abs(e) <= noise for e in extremes):
         difference.was_nonzero = True
+    elif extremes[1] <= 0:
+        difference.zero_steps.add(step)
+
+
+def have_one_source(left: Value, right: Value) -> bool:
+    """Do both come from the same leaves, one of them perhaps through a stop-gradient?"""
+    if left.leaves and right.leaves:
+        return left.leaves == right.leaves
+    stops = [cut for cut in (right if left.leaves else left).cuts if cut.kind in STATED]
+    return leaves_of(stops) == left.leaves | right.leaves
 
 
 def follow_constant(value: Value, inputs: list[Value]) -> None:

@@ -294,7 +294,7 @@ class Recorder:
             self.losses.scalar(value, frame)
         if self.on_live:
             self.on_live(value, output)
-        if op.compares and len(inputs) > 1 and inputs[0].leaves == inputs[1].leaves:
+        if op.compares and len(inputs) > 1 and losses.have_one_source(inputs[0], inputs[1]):
             self.losses.difference(value, output)
         if len(trace.last_values) > _MOST_LAST_VALUES:
             trace.last_values.clear()
