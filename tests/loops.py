@@ -2,6 +2,7 @@
 
 import textwrap
 
+import pytest
 import scripts
 
 _SCRIPT = """\
@@ -45,3 +46,7 @@ def check(*parts, options=(), **named):
 
 def _trimmed(text):
     return textwrap.dedent(text).strip("\n")
+
+
+def first_is_quick(*cases):
+    return [cases[0], *(pytest.param(case, marks=pytest.mark.slow) for case in cases[1:])]

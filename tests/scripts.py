@@ -91,11 +91,11 @@ def outcome(report, marks):
     """ "located", "stray" or "missed" for a faulty script; "clean" or "false alarm" otherwise."""
     if not marks:
         return "clean" if report["status"] == "clean" else "false alarm"
-    hits = [_points_at(finding, marks) for finding in alarms(report)]
+    hits = [points_at(finding, marks) for finding in alarms(report)]
     return "missed" if not any(hits) else "located" if all(hits) else "stray"
 
 
-def _points_at(finding, marks):
+def points_at(finding, marks):
     where = finding["location"]
     lines = range(where["line"], where["end_line"] + 1)
     name = Path(where["file"]).name

@@ -15,7 +15,7 @@ NO_DERIVATIVE = [
 ]
 
 
-@pytest.mark.parametrize("expression", NO_DERIVATIVE)
+@pytest.mark.parametrize("expression", loops.first_is_quick(*NO_DERIVATIVE))
 def test_an_operation_without_a_derivative(expression):
     report = loops.check(f"""
         h = body(x)
@@ -76,7 +76,7 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", loops.first_is_quick(*OTHERS))
 def test_another_error(name):
     loops.check(OTHERS[name])
 

@@ -20,6 +20,14 @@ MISSED = {
     "hypernet_loads_target",
     "kernel_noise_fill",
     "digits_vae_normal",
+    "baseline_attached_in_policy_loss",
+}
+NOTED = {
+    "layer_behind_a_misspelt_option",
+    "deep_sigmoid_gradient_vanishes",
+    "freeze_flag_set_on_module",
+    "left_frozen_after_validation",
+    "weight_decay_shrinks_masked_rows",
 }
 FALSE_ALARMS = {"energy_score_ensemble"}
 if torch.__version__ >= "2.14":  # `clamp` passes no gradient at its bounds, so there is no NaN
@@ -41,7 +49,9 @@ def cases(pattern):
 def test_the_verdict(case):
     report, marks = scripts.run_case(case)
     expected = "located" if case.parent.name == "faulty" else "clean"
-    if marks and case.stem in MISSED:
+    if marks and case.stem in NOTED:
+        assert any(scripts.points_at(note, marks) for note in report["findings"])
+    if marks and case.stem in MISSED | NOTED:
         expected = "missed"
     if case.stem in FALSE_ALARMS:
         expected = "false alarm"

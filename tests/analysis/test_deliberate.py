@@ -122,8 +122,8 @@ def test_a_nan_in_a_line_search_that_backs_off():
         "with torch.no_grad(): model.mean.copy_(0.9 * model.mean + 0.1 * h.mean(0))",
     ],
 )
-@pytest.mark.parametrize("use", ["model.mean", "model.mean.detach()"])
-@pytest.mark.parametrize("held", ["model", "nn.Sequential(body, head)"])
+@pytest.mark.parametrize("use", loops.first_is_quick("model.mean", "model.mean.detach()"))
+@pytest.mark.parametrize("held", loops.first_is_quick("model", "nn.Sequential(body, head)"))
 def test_a_running_average_that_is_a_parameter(assignment, use, held):
     loops.check(
         f"h = body(x)\n{assignment}\nloss = F.mse_loss(head(h - {use}), y)",
@@ -143,7 +143,10 @@ def test_a_running_average_of_the_loss_as_its_baseline(value):
 
 
 @pytest.mark.parametrize(
-    "start", ["torch.zeros(8, 4, requires_grad=True)", "torch.zeros(8, 4).requires_grad_()"]
+    "start",
+    loops.first_is_quick(
+        "torch.zeros(8, 4, requires_grad=True)", "torch.zeros(8, 4).requires_grad_()"
+    ),
 )
 @pytest.mark.parametrize(
     "state", ["{}", "first", "state.detach()", "state.detach().requires_grad_()", "first.clone()"]
@@ -184,3 +187,51 @@ def test_a_generator_that_learns_from_its_critic_s_loss():
 def test_a_flat_prior_is_no_dead_term():
     prior = "torch.distributions.Uniform(-9.0, 9.0).log_prob(head.weight).sum()"
     loops.check(f"loss = F.mse_loss(model(x), y) - {prior}")
+
+
+LOG_RATIO = """
+    with torch.no_grad():
+        old = body(x + 1).log_softmax(1)
+    loss = F.mse_loss(model(x), y) + (body(x).log_softmax(1) - old).mean()
+"""
+SCORED_SAMPLE = """
+    policy = torch.distributions.Normal(body(x), 1.0)
+    action = policy.sample()
+    value = head(action)
+    loss = F.mse_loss(value, y) - (policy.log_prob(action) * y).mean()
+"""
+ATTACK = """
+    slope, = torch.autograd.grad(model(x.requires_grad_()).sum(), x)
+    loss = F.mse_loss(model(x + 0.1 * slope), y)
+"""
+CARRIED = """
+    h = body(x).tanh()
+    loss = F.mse_loss(head(h), y) + (h.mean() - last)
+    last = h.mean().detach()
+"""
+
+
+@pytest.mark.parametrize("forward", [LOG_RATIO, SCORED_SAMPLE, ATTACK, CARRIED])
+def test_a_constant_that_is_meant(forward):
+    loops.check(forward, "last = 0")
+
+
+def test_a_new_leaf_whose_gradient_nobody_reads():
+    loops.check("""
+        h = body(x)
+        again = h.detach().requires_grad_()  # fault: graph-cut
+        loss = F.mse_loss(head(h * again), y)
+    """)
+
+
+def test_a_backbone_that_is_frozen_by_leaving_it_out():
+    loops.check(optimizer="torch.optim.SGD(head.parameters(), lr=0.05)")
+
+
+def test_a_gradient_in_a_dry_run_is_no_excuse():
+    forward = "loss = F.mse_loss(head(body(x).detach()), y)  # fault: graph-cut"
+    loops.check(forward, "model(torch.randn(2, 4)).sum().backward()")
+
+
+def test_a_cut_that_begins_in_mid_run_may_be_a_schedule():
+    loops.check("h = body(x)\nloss = F.mse_loss(head(h.detach() if step >= 3 else h), y)")

@@ -12,10 +12,12 @@ SCALED = """
     scaler.update()
 """
 CLIP = "nn.utils.clip_grad_norm_(model.parameters(), 100.0)"
-OPTIMIZERS = [f"{kind}(model.parameters(), lr=0.01, fused={{}})" for kind in ("AdamW", "SGD")]
-each_optimizer = pytest.mark.parametrize(
-    "optimizer", [f"torch.optim.{o.format(fused)}" for o in OPTIMIZERS for fused in (True, False)]
-)
+OPTIMIZERS = [
+    f"torch.optim.{kind}(model.parameters(), lr=0.01, fused={fused})"
+    for kind in ("AdamW", "SGD")
+    for fused in (True, False)
+]
+each_optimizer = pytest.mark.parametrize("optimizer", loops.first_is_quick(*OPTIMIZERS))
 
 
 def scaled(optimizer, *forward, clip="", scale="2.0**16", **named):

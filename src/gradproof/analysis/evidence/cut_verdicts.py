@@ -130,14 +130,8 @@ def _starving(analysis: Analysis, cut: Cut, leaves: int, twins: list[Cut]) -> Ve
             in_vain = any(
                 entry.backward.wasted > 1 and not entry.backward.used for entry in entries
             )
-            verdict.severity = "warning" if in_vain or _was_left_in_eval(analysis) else "note"
+            verdict.severity = "warning" if in_vain else "note"
     return verdict
-
-
-def _was_left_in_eval(analysis: Analysis) -> bool:
-    """Is all that trains in eval mode now? It was not when it began."""
-    trained = [leaf for leaf in analysis.trace.each(analysis.expected_to_train) if leaf.model]
-    return bool(trained) and all(leaf.in_eval for leaf in trained)
 
 
 def _judge(analysis: Analysis, all_entries: list[CutUse]) -> Verdict | None:

@@ -1,0 +1,19 @@
+"""A weight computed in NumPy is NaN, and multiplies the output."""
+
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+x = torch.randn(32, 8)
+y = x[:, :1] - x[:, 1:2]
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+weight = float("nan")
+for step in range(14):
+    optimizer.zero_grad()
+    out = model(x) * weight  # fault: non-finite
+    out = out + 0.1
+    loss = nn.functional.mse_loss(out, y)
+    loss.backward()
+    optimizer.step()
+print("loss", round(loss.item(), 5), "first layer", round(model[0].weight.abs().sum().item(), 5))
