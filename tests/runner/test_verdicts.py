@@ -85,6 +85,7 @@ def test_an_optimizer_that_begins_late_is_waited_for(project):
     assert project.report["findings"][0]["parameters"] == ["late.weight", "late.bias"]
 
 
+@pytest.mark.slow
 def test_one_that_never_begins_is_named_in_the_verdict(project):
     assert project.run(LATE.format(warm_up=10**9)).code == 0
     assert "did not step" in headline(project) and "--steps" in headline(project)

@@ -97,8 +97,9 @@ class Watching:
 class Guarding(Watching):
     """The same for a whole run. What is known so far is put there too, in case of a kill."""
 
+    _first_told = _due = 0.0
+
     def _new_watcher(self, **arguments: Any) -> Watcher:
-        self._first_told = self._due = 0.0
         self._guard = Guard(**arguments, fail_fast=self._plan.fail_fast, on_news=self._found)
         return self._guard
 
