@@ -1,7 +1,8 @@
-"""Every private PyTorch API that the checker uses, behind probes.
+"""The private PyTorch APIs that the checker uses.
 
-A name that this version of PyTorch lacks is replaced by a harmless stand-in, and what it was
-needed for goes into `MISSING`, which each report lists as unobserved.
+The functions that watching needs are probed for. One that this version of PyTorch lacks is replaced
+by a harmless stand-in, and what it was needed for goes into `MISSING`, which each report lists as
+unobserved. Private attributes, and what only the numeric checks use, have no probe.
 """
 
 from __future__ import annotations
