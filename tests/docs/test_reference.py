@@ -90,9 +90,9 @@ def test_the_layers_are_those_of_the_import_contract(heading, package):
     assert listed == [re.findall(r"\w+", layer) for layer in contract["layers"]]
 
 
-@pytest.mark.parametrize("name", ["architecture", "compatibility", "ops"])
-def test_the_files_that_a_page_names_exist(name):
+def test_the_files_that_the_pages_name_exist():
     folders = [ROOT, SOURCE, *(SOURCE / part for part in ("capture", "numeric", "runner"))]
-    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", page(name))) - {"analysis/rules/my_rule.py"}
+    text = "".join(map(page, ("architecture", "compatibility", "ops")))
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", text)) - {"analysis/rules/my_rule.py"}
     assert named
     assert [path for path in named if not any((each / path).exists() for each in folders)] == []
