@@ -81,6 +81,8 @@ def test_a_step_that_goes_round_the_scaler(optimizer):
     [
         "model(-x).abs().mean().backward()  # fault: step-order",
         "scaler.scale(model(-x).abs().mean()).backward()",
+        "(scaler.get_scale() * model(-x).abs().mean()).backward()",
+        "model(-x).abs().mean().backward(scaler.scale(torch.ones(())))",
         "scaler.unscale_(optimizer); body.weight.abs().sum().backward()",
     ],
 )

@@ -128,3 +128,16 @@ def test_the_distance_from_the_first_weights(copy, mark):
     before = f"first = [weight.detach(){copy} for weight in model.parameters()]"
     distances = "(p - q).square().sum() for p, q in zip(model.parameters(), first)"
     loops.check(f"{LOSS}loss = loss + sum({distances}){mark}", before)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "(h - h.clamp(-50, 50)).square().mean()",
+        "F.mse_loss(h, h.detach().clamp(-50, 50))",
+        "F.mse_loss(h, h.clamp(-50, 50).detach())",
+        "max(0, step - 50) * F.mse_loss(h, body(x).detach())",
+    ],
+)
+def test_a_term_that_is_idle_so_far(term):
+    loops.check(f"h = body(x)\nloss = F.mse_loss(head(h), y) + {term}")

@@ -38,6 +38,7 @@ SAM, adversarial attacks and closures. Under `watch()`, code that never steps is
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterable, Iterator
 
 from gradproof.analysis import fixes
@@ -46,8 +47,10 @@ from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.leaks import leak_in
 from gradproof.analysis.evidence.places import also, at
 from gradproof.report import Related
+from gradproof.source import dataflow, syntax
 from gradproof.source.sites import Site
 from gradproof.trace import optable
+from gradproof.trace.records import Backward
 from gradproof.trace.training import Leaf, Optimizer, Step, bits, union
 
 _TWICE = 2  # once may be a warm-up or a skipped batch
@@ -165,13 +168,8 @@ def _never_unscaled(optimizer: Optimizer, steps: list[Step]) -> Iterator[Claim]:
 
 
 def _never_scaled(analysis: Analysis) -> Iterator[Claim]:
-    """A pass that goes on from another's gradient has that one's scale."""
-    for backward in analysis.trace.backwards:
-        if not backward.shrunk or backward.count < _TWICE or analysis.trace.compiled:
-            continue
-        operands = (source for value in backward.values for source in value.inputs)
-        goes_on = any(each.from_gradient or each.op == optable.UNSEEN for each in operands)
-        if all(root.scalar for root in backward.roots) and not goes_on:
+    for backward in () if analysis.trace.compiled else analysis.trace.backwards:
+        if backward.shrunk and backward.count >= _TWICE and not _may_carry_scale(backward):
             yield Claim(
                 "warning",
                 at(backward.site),
@@ -181,6 +179,18 @@ def _never_scaled(analysis: Analysis) -> Iterator[Claim]:
                 leaves=backward.shrunk,
                 step=backward.step,
             )
+
+
+def _may_carry_scale(backward: Backward) -> bool:
+    """Does it go on from another gradient, or from a loss that was scaled by hand?"""
+    call = syntax.node_at(backward.site.instruction)
+    if not isinstance(call, ast.Call) or call.args or not all(r.scalar for r in backward.roots):
+        return True
+    sources = (each for each in dataflow.inlets([call]) if isinstance(each, ast.Call))
+    operands = (source for value in backward.values for source in value.inputs)
+    return any(syntax.called_name(each) in ("scale", "get_scale") for each in sources) or any(
+        each.from_gradient or each.op == optable.UNSEEN for each in operands
+    )
 
 
 def _lost_in_accumulation(analysis: Analysis) -> Iterator[Claim]:

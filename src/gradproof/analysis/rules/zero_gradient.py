@@ -59,12 +59,14 @@ from gradproof.trace import optable
 from gradproof.trace.records import (
     Backward,
     Value,
+    behind,
     leaves_of,
 )
 from gradproof.trace.training import Leaf, bits
 
 _STRUCTURAL = optable.PIECEWISE_CONSTANT | optable.DRAWS | {"normal"}
 _HINGES = ("relu", "clamp", "clamp_min", "clamp_max", "maximum", "max", "minimum", "min")
+_BOUNDS = {*_HINGES, "hardtanh", "where", "masked_fill"}
 _MARGIN_LOSSES = ("triplet_margin_loss", "margin_ranking_loss", "hinge_embedding_loss")
 
 
@@ -190,6 +192,7 @@ def _cancelling_terms(analysis: Analysis) -> Iterator[Claim]:
     }
     for backward in analysis.trace.backwards:
         equal = [value for value in backward.values if value.site in always_zero]
+        equal = [value for value in equal if not _is_idle(analysis, backward, value)]
         found = [(v, _EQUAL) for v in equal if sum(each.in_graph for each in v.inputs) > 1]
         found += [
             (value, _ALIAS if any(each.leaf for each in value.inputs) else _OWN_TARGET)
@@ -210,6 +213,17 @@ def _cancelling_terms(analysis: Analysis) -> Iterator[Claim]:
                     related=inside_library(value.site),
                     step=backward.step,
                 )
+
+
+def _is_idle(analysis: Analysis, backward: Backward, difference: Value) -> bool:
+    """Is it the distance to a bound that holds so far, or a term with a weight of 0?"""
+    left, right = sorted(difference.inputs[:2], key=lambda side: not side.in_graph)
+    stops = () if right.in_graph else right.cuts
+    is_derived = any(left.serial in cut.near and left.serial < cut.born for cut in stops)
+    if {left.op, right.op} & _BOUNDS or (is_derived and not left.leaf):
+        return left.op != right.op
+    killers = _spread(analysis, backward, backward.roots)[1]
+    return difference in behind(k for k in killers if k.scalar and k.op in optable.SCALINGS)
 
 
 def _is_own_target(analysis: Analysis, backward: Backward, value: Value) -> bool:
