@@ -141,3 +141,18 @@ def test_the_distance_from_the_first_weights(copy, mark):
 )
 def test_a_term_that_is_idle_so_far(term):
     loops.check(f"h = body(x)\nloss = F.mse_loss(head(h), y) + {term}")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"loss = F.mse_loss(model(x + k), y){DROPPED}",
+        "loss += F.mse_loss(model(x + k), y)",
+        "loss = loss + F.mse_loss(model(x + k), y)",
+        "loss = F.mse_loss(model(x + k), y); print(loss.item())",
+        "parts.append(F.mse_loss(model(x + k), y)); loss = sum(parts) / len(parts)",
+    ],
+)
+@pytest.mark.parametrize("rounds", loops.first_is_quick(2, 5))
+def test_a_loss_in_an_inner_loop(body, rounds):
+    loops.check(f"loss, parts = 0, []\nfor k in range({rounds}):\n    {body}")

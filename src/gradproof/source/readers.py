@@ -19,6 +19,18 @@ def is_result_read(site: Site) -> bool:
     return not isinstance(syntax.parent(node), ast.Expr) and is_read(site)
 
 
+def is_read_after_its_loop_only(site: Site) -> bool:
+    """Is the result put in a variable that the next round of a loop overwrites, unread?"""
+    node = syntax.node_at(site.instruction)
+    scope = syntax.scope_of(node) if node else None
+    loops = (n for n in syntax.ancestors(node) if isinstance(n, ast.For | ast.While))
+    match syntax.parent(node), next(loops, None):
+        case ast.Assign([ast.Name(name)]), ast.stmt() as loop if syntax.scope_of(loop) is scope:
+            uses = [n for n in ast.walk(loop) if isinstance(n, ast.Name) and n.id == name]
+            return len(uses) == 1
+    return False
+
+
 def _is_read(stack: tuple[Instruction, ...], position: int | None) -> bool:
     """`position` says which element of the call's result it is, if that is a tuple."""
     node = syntax.node_at(stack[0]) if stack else None

@@ -118,6 +118,17 @@ def dropped_scalars(analysis: Analysis) -> Iterator[Dropped]:
             yield Dropped(analysis, scalar.site, scalar.samples[0][0], values)
 
 
+def overwritten_scalars(analysis: Analysis) -> Iterator[Dropped]:
+    """The results of a loop's rounds, of which the last alone is backpropagated."""
+    trained = {value.site for b in analysis.trace.backwards if b.count > 1 for value in b.values}
+    for site, scalar in analysis.trace.scalars.items():
+        lost = [
+            value for _, value in scalar.samples if not (value.first_backward or value.looked_at)
+        ]
+        if site in trained and len(lost) > 1 and readers.is_read_after_its_loop_only(scalar.site):
+            yield Dropped(analysis, scalar.site, scalar.samples[0][0], lost)
+
+
 def _is_unused(scalar: Scalar) -> bool:
     is_repeated = scalar.last_step > scalar.samples[0][0]
     return is_repeated and not any(value.first_backward for _, value in scalar.samples)

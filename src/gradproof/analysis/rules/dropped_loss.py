@@ -1,10 +1,10 @@
 """A loss is computed and never backpropagated, or one of its terms is a constant.
 
-It is an error when parameters get no gradient because their loss is dropped, and a deliberate
-stop-gradient closes their other road. It is a warning when they get one from elsewhere, but the
-result is never read, or is a total of which only a part is backpropagated, or is the main loss
-beside a penalty that is backpropagated alone. A term that compares two tensors, neither of which
-comes from anything that trains, is a warning too.
+It is an error when parameters get no gradient because their loss is dropped, and a deliberate stop-
+gradient closes their other road. It is a warning when they get one from elsewhere, but the result
+is never read, or is overwritten by the next round of a loop, or is a total of which only a part is
+backpropagated, or is the main loss beside a penalty that is backpropagated alone. A term that
+compares two tensors, neither of which comes from anything that trains, is a warning too.
 
 Bad:
 
@@ -47,9 +47,13 @@ from collections.abc import Iterator
 from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import CutUse, Role, has_weights, split_loss
-from gradproof.analysis.evidence.dropped_scalars import Dropped, dropped_scalars
+from gradproof.analysis.evidence.dropped_scalars import (
+    Dropped,
+    dropped_scalars,
+    overwritten_scalars,
+)
 from gradproof.analysis.evidence.places import also, at
-from gradproof.report import Related
+from gradproof.report import Related, Severity
 from gradproof.source.location import Location
 from gradproof.trace import optable
 from gradproof.trace.records import (
@@ -67,11 +71,23 @@ _HIDES_A_DROP = {Role.TARGET, Role.LOSS_WEIGHT, Role.SHIFT, Role.OTHER}
 def find(analysis: Analysis) -> Iterator[Claim]:
     trace = analysis.trace
     if analysis.stepped and trace.backward_calls > 1 and not trace.crash:
+        yield from map(_overwritten, overwritten_scalars(analysis))
         for dropped in dropped_scalars(analysis):
             if claim := _judge(analysis, dropped):
                 claim.step = analysis.onset(claim.leaves) or dropped.step
                 yield claim
     yield from _constant_terms(analysis)
+
+
+def _overwritten(dropped: Dropped) -> Claim:
+    label = "each round of the loop overwrites the result of the one before"
+    fix = "add them up with +=, or call backward() in the loop; if the last is meant, move this out"
+    leaves = dropped.leaves & dropped.analysis.expected_to_train
+    is_sure = dropped.is_loss and not (dropped.site.third_party or dropped.adds_nothing)
+    severity: Severity = "warning" if is_sure else "note"
+    return Claim(
+        severity, at(dropped.site), _NEVER_USED, label, fix, leaves=leaves, step=dropped.step
+    )
 
 
 def _judge(analysis: Analysis, dropped: Dropped) -> Claim | None:
