@@ -1,13 +1,9 @@
-"""What watching costs, as a ratio to a plain run in the same process.
+"""What watching and guarding cost, as ratios to a plain run in the same process."""
 
-python benchmarks/overhead.py [time] [memory] [growth]
-
-`time` adds TorchLens's trace of one forward pass, if `torchlens` is installed.
-"""
-
+import argparse
 import gc
-import importlib.util
 import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -16,154 +12,139 @@ import warnings
 from contextlib import nullcontext
 
 import torch
-from timing import interleaved
-from torch import nn
+from device_counts import counting
+from overhead_workloads import LARGE_WORKS, WORKS, language_model, lstm
+from timing import clock_for, interleaved
 
 import gradproof
 
 STEPS = 8
+FIRST_STEPS = 16  # a guard has fallen asleep by then
 
 
-class Unrolled(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.cell = nn.LSTMCell(32, 32)
-
-    def forward(self, frames):
-        state = None
-        for frame in frames:
-            state = self.cell(frame, state)
-        return state[0]
+def train(step, steps, context=nullcontext):
+    gc.enable()  # collecting our garbage is part of our cost
+    with context() as watched:
+        for _ in range(steps):
+            step()
+    if context is gradproof.watch:  # leaving the block ran the rules, so they are counted
+        assert watched.report.status == "clean", watched.report
 
 
-class LanguageModel(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids):
-        return self.model(ids, labels=ids).loss
-
-
-def encoder():
-    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
-    return nn.TransformerEncoder(layer, 4), torch.randn(8, 64, 256)
+def works(options):
+    chosen = WORKS | (LARGE_WORKS if options.device.type != "cpu" else {})
+    for name, build in chosen.items():
+        if options.only.lower() in name.lower():
+            step = build(options.device)
+            train(step, STEPS)
+            start = time.perf_counter()
+            train(step, STEPS)
+            yield name, step, (time.perf_counter() - start) / STEPS
 
 
-def gpt2():
-    from transformers import GPT2Config, GPT2LMHeadModel, logging
-
-    logging.set_verbosity_error()
-    config = GPT2Config(n_layer=2, n_embd=64, n_head=4, vocab_size=256, n_positions=32)
-    return LanguageModel(GPT2LMHeadModel(config)), torch.randint(256, (4, 32))
+def show(name, seconds):
+    plain = seconds.pop("plain")
+    ratios = ", ".join(f"{kind} {taken / plain:.3f}x" for kind, taken in seconds.items())
+    print(f"{name}: {1000 * plain:.1f} ms a step, {ratios}", flush=True)
 
 
-def lstm(length=50):
-    return Unrolled(), torch.randn(length, 16, 32)
+def measure_watching(options):
+    contexts = {"plain": nullcontext, "watched": gradproof.watch}
+    contexts["detect_anomaly"] = torch.autograd.detect_anomaly
+    for name, step, guess in works(options):
+        runs = {kind: lambda c=each, s=step: train(s, STEPS, c) for kind, each in contexts.items()}
+        seconds = interleaved(runs, rounds=9 if guess > 0.03 else 31, clock=clock_for(options.device))
+        show(name, {kind: taken / STEPS for kind, taken in seconds.items()})
 
 
-def trainer(model, batch):
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
-
-    def train(context=nullcontext, steps=STEPS):
-        gc.enable()  # collecting our garbage is part of our cost
-        with context() as watched:
-            for _ in range(steps):
-                optimizer.zero_grad()
-                model(batch).square().mean().backward()
-                optimizer.step()
-        if context is gradproof.watch:  # leaving the block ran the rules, so they are counted
-            assert watched.report.status == "clean", watched.report
-
-    return train
-
-
-def measure_time():
-    works = {
-        "TransformerEncoder, 4 layers, d=256, batch 8 x 64": encoder,
-        "GPT-2, 2 layers, d=64, batch 4 x 32": gpt2,
-        "LSTMCell, 32 wide, 50 steps, batch 16": lstm,
-    }
-    for name, build in works.items():
-        model, batch = build()
-        train = trainer(model, batch)
-        seconds = interleaved(
-            {
-                "plain": train,
-                "watched": lambda train=train: train(gradproof.watch),
-                "detect_anomaly": lambda train=train: train(torch.autograd.detect_anomaly),
-            },
-            rounds=9 if build is encoder else 41,
-        )
-        plain = seconds.pop("plain")
-        ratios = ", ".join(f"{kind} {taken / plain:.2f}x" for kind, taken in seconds.items())
-        print(f"{name}: {1000 * plain / STEPS:.1f} ms a step, {ratios}", flush=True)
-    if importlib.util.find_spec("torchlens"):  # last, because its patches outlive the call
-        for name, build in works.items():
-            print(f"{name}: TorchLens {_torchlens(*build()):.0f}x one plain step", flush=True)
+def measure_guarding(options):
+    """Short stretches take turns. For a plain one, the sleeping guard's hooks are taken off."""
+    clock = clock_for(options.device)
+    for name, step, guess in works(options):
+        with gradproof.guard() as guard:
+            train(step, FIRST_STEPS)
+            context, taken = guard._session.context, {"plain": [], "guarded": []}
+            for turn in range(40 if guess > 0.03 else 200):
+                kind = ("plain", "guarded", "guarded", "plain")[turn % 4]
+                context.unpatch() if kind == "plain" else context.patch()
+                start = clock()
+                train(step, STEPS)
+                taken[kind].append((clock() - start) / STEPS)
+        assert guard.report.status == "clean", guard.report
+        show(name, {kind: statistics.fmean(sorted(t)[2:-2]) for kind, t in taken.items()})
 
 
-def _torchlens(model, batch):
-    import torchlens
+def count_launches(options):
+    """On a CPU the counts are those of a GPU's path, except that every reading counts as a wait."""
+    contexts = {"plain": nullcontext, "watched": gradproof.watch, "guarded": gradproof.guard}
+    for name, step, _ in works(options):
+        found = []
+        for kind, context in contexts.items():
+            with context():
+                train(step, FIRST_STEPS)
+                with counting(options.device) as counts:
+                    train(step, STEPS)
+            found.append(f"{kind} {counts.launches / STEPS:.0f} and {counts.waits / STEPS:.1f}")
+        print(f"{name}: launches and waits a step: {', '.join(found)}", flush=True)
 
-    train = trainer(model, batch)
-    step = interleaved({"plain": train}, rounds=1)["plain"] / STEPS
-    return interleaved({"trace": lambda: torchlens.trace(model, batch)}, rounds=1)["trace"] / step
 
-
-def measure_memory():
-    peaks = [
-        int(subprocess.check_output([sys.executable, __file__, "peak", kind], text=True))
-        for kind in ("plain", "watched")
-    ]
-    print(f"distilgpt2, batch 4 x 128: {peaks[0] >> 10} MiB, watched {peaks[1] / peaks[0]:.3f}x")
+def measure_memory(options):
+    command = [sys.executable, __file__, "--peak"]
+    plain, watched = (int(subprocess.check_output([*command, k])) for k in ("plain", "watched"))
+    print(f"distilgpt2, batch 4 x 128: {plain >> 10} MiB, watched {watched / plain:.3f}x")
 
 
 def peak(kind):
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-    train = trainer(LanguageModel(model), torch.randint(50000, (4, 128)))
-    train(gradproof.watch if kind == "watched" else nullcontext, steps=3)
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    step = language_model(model, (4, 128), "cpu")
+    train(step, 3, gradproof.watch if kind == "watched" else nullcontext)
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
-def measure_growth():
+def measure_growth(options):
     taken = []
     for length in (1_000, 10_000):
-        train = trainer(*lstm(length))
-        start = time.process_time()
-        train(gradproof.watch, steps=2)
+        step, start = lstm("cpu", length), time.process_time()
+        train(step, 2, gradproof.watch)
         taken.append(time.process_time() - start)
     print(f"10,000 unrolled steps take {taken[1] / taken[0]:.1f}x as long as 1,000")
-
-    model, batch = lstm(5)
-    train = trainer(model, batch)
-
-    def evaluate(steps):
-        with torch.no_grad():
-            for _ in range(steps):
-                model(batch.clone().normal_()).mean().item()
-
-    for name, work in (("training", lambda steps: train(steps=steps)), ("evaluation", evaluate)):
-        with gradproof.watch():
+    step = lstm("cpu", 2)
+    for context, first, more in ((gradproof.watch, 200, 1_000), (gradproof.guard, 2_000, 100_000)):
+        with context():
             tracemalloc.start()
-            work(200)
-            gc.collect()
-            before = tracemalloc.get_traced_memory()[0]
-            work(1_000)
-            gc.collect()
-            grown = tracemalloc.get_traced_memory()[0] - before
+            before = _held_after(step, first)
+            grown = _held_after(step, more) - before
             tracemalloc.stop()
-        print(f"1,000 more watched steps of {name} add {grown / 1024:.0f} KiB")
+        print(f"{more:,} more steps under {context.__name__}() add {grown / 1024:.0f} KiB")
 
+
+def _held_after(step, steps):
+    train(step, steps)
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0]
+
+
+PARTS = {
+    "watch": measure_watching,
+    "guard": measure_guarding,
+    "launches": count_launches,
+    "memory": measure_memory,
+    "growth": measure_growth,
+}
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
+    parser.add_argument("--only", default="", help="the works whose names have this in them")
+    parser.add_argument("--peak", help=argparse.SUPPRESS)
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    if sys.argv[1:2] == ["peak"]:
-        peak(sys.argv[2])
-    else:
-        for part in sys.argv[1:] or ["time", "memory", "growth"]:
-            {"time": measure_time, "memory": measure_memory, "growth": measure_growth}[part]()
+    if options.peak:
+        peak(options.peak)
+    for part in () if options.peak else options.parts:
+        PARTS[part](options)
