@@ -9,7 +9,8 @@ import sys
 import time
 import tracemalloc
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import torch
 from device_counts import counting
@@ -17,9 +18,17 @@ from overhead_workloads import LARGE_WORKS, WORKS, language_model, lstm
 from timing import clock_for, interleaved
 
 import gradproof
+from gradproof._torch import private, readings
 
 STEPS = 8
 FIRST_STEPS = 16  # a guard has fallen asleep by then
+
+
+class EmptyMode(torch.overrides.TorchFunctionMode):
+    """The least that any tool pays which sees every operation from Python."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
 
 
 def train(step, steps, context=nullcontext):
@@ -49,11 +58,13 @@ def show(name, seconds):
 
 
 def measure_watching(options):
-    contexts = {"plain": nullcontext, "watched": gradproof.watch}
+    contexts = {"plain": nullcontext, "watched": gradproof.watch, "empty mode": EmptyMode}
     contexts["detect_anomaly"] = torch.autograd.detect_anomaly
     for name, step, guess in works(options):
         runs = {kind: lambda c=each, s=step: train(s, STEPS, c) for kind, each in contexts.items()}
-        seconds = interleaved(runs, rounds=9 if guess > 0.03 else 31, clock=clock_for(options.device))
+        seconds = interleaved(
+            runs, rounds=9 if guess > 0.03 else 31, clock=clock_for(options.device)
+        )
         show(name, {kind: taken / STEPS for kind, taken in seconds.items()})
 
 
@@ -75,17 +86,28 @@ def measure_guarding(options):
 
 
 def count_launches(options):
-    """On a CPU the counts are those of a GPU's path, except that every reading counts as a wait."""
+    """Waits are those of the program. That we add none is tested in tests/capture/test_lag.py."""
     contexts = {"plain": nullcontext, "watched": gradproof.watch, "guarded": gradproof.guard}
     for name, step, _ in works(options):
         found = []
         for kind, context in contexts.items():
-            with context():
+            with context(), _as_on_a_gpu():
                 train(step, FIRST_STEPS)
                 with counting(options.device) as counts:
-                    train(step, STEPS)
-            found.append(f"{kind} {counts.launches / STEPS:.0f} and {counts.waits / STEPS:.1f}")
+                    train(step, FIRST_STEPS)
+            launches, waits = counts.launches / FIRST_STEPS, counts.waits / FIRST_STEPS
+            found.append(f"{kind} {launches:.0f} and {waits:.1f}")
         print(f"{name}: launches and waits a step: {', '.join(found)}", flush=True)
+
+
+@contextmanager
+def _as_on_a_gpu():
+    """gradproof measures nothing under a dispatch mode, such as the one that counts."""
+    with (
+        mock.patch.object(private, "is_being_traced", lambda: False),
+        mock.patch.object(readings, "is_prompt", lambda tensor: False),
+    ):
+        yield
 
 
 def measure_memory(options):

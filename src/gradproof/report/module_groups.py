@@ -226,4 +226,4 @@ def _children(modules: Sequence[str], kinds: Mapping[str, Hashable]) -> list[_Ch
 
 def parent(modules: Sequence[str]) -> list[str]:
     """The parts of a dotted name that all these modules share."""
-    return list(os.path.commonprefix([name.split(".") for name in modules]))
+    return os.path.commonprefix([f"{name}." for name in modules]).split(".")[:-1]

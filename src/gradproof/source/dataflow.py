@@ -88,14 +88,13 @@ def outlets(site: Site) -> Outlets:
         scope = syntax.scope_of(node)
         if scope is previous:  # a comprehension's own frame
             continue
-        if previous is not None and not _returns(previous, channels):
+        if previous is not None and channels.isdisjoint(_drains(previous).returned):
             break
         channels.add(node)
         if instruction not in inside:  # a library's names mean nothing in the user's code
-            channels |= _shared_stores(scope, channels)
-        enters_unseen |= any(
-            not channels.isdisjoint(inlets(call.args) | {call}) for call in _unseen_builders(scope)
-        )
+            stores = _drains(scope).stored
+            channels |= {name for name in stores if not channels.isdisjoint(stores[name])}
+        enters_unseen |= not channels.isdisjoint(_drains(scope).unseen)
         previous = scope
     return Outlets(frozenset(channels), enters_unseen)
 
@@ -104,23 +103,31 @@ def outlets(site: Site) -> Outlets:
 def builds_from_arguments(instruction: Instruction) -> bool:
     """Does the function around it hand what it is given to `torch.FloatTensor` or the like?"""
     node = syntax.node_at(instruction)
-    calls = _unseen_builders(syntax.scope_of(node)) if node else []
-    return any(CALLER in inlets(call.args) for call in calls)
+    return node is not None and CALLER in _drains(syntax.scope_of(node)).unseen
 
 
-def _unseen_builders(scope: syntax.Scope) -> list[ast.Call]:
-    calls = (node for node in syntax.nodes_in(scope) if isinstance(node, ast.Call))
-    return [call for call in calls if syntax.called_name(call).endswith("Tensor")]
+class _Drains(NamedTuple):
+    """The channels that feed each way out of a scope."""
+
+    returned: set[Channel]
+    stored: dict[str, set[Channel]]
+    unseen: set[Channel]
 
 
-def _returns(scope: syntax.Scope, channels: set[Channel]) -> bool:
-    exits = (n for n in syntax.nodes_in(scope) if isinstance(n, ast.Return | ast.Yield))
-    return not channels.isdisjoint(inlets(n.value for n in exits if n.value is not None))
+@lru_cache(maxsize=256)
+def _drains(scope: syntax.Scope) -> _Drains:
+    nodes = syntax.nodes_in(scope)
+    exits = [n.value for n in nodes if isinstance(n, ast.Return | ast.Yield) and n.value]
+    calls = [
+        n for n in nodes if isinstance(n, ast.Call) and syntax.called_name(n).endswith("Tensor")
+    ]
+    unseen = inlets(argument for call in calls for argument in call.args) | set(calls)
+    return _Drains(inlets(exits), _shared_stores(scope), unseen)
 
 
-def _shared_stores(scope: syntax.Scope, channels: set[Channel]) -> set[Channel]:
-    """The attributes and outside variables in which the scope leaves the value."""
-    stores: set[Channel] = set()
+def _shared_stores(scope: syntax.Scope) -> dict[str, set[Channel]]:
+    """The attributes and outside variables in which the scope leaves values."""
+    stores: dict[str, set[Channel]] = {}
     declared = {
         name
         for node in syntax.nodes_in(scope)
@@ -130,11 +137,12 @@ def _shared_stores(scope: syntax.Scope, channels: set[Channel]) -> set[Channel]:
     for name, bindings in _bindings(scope).items():
         is_local = any(binding.replaces for binding in bindings) and name not in declared
         shared = name.startswith(".") or isinstance(scope, ast.Module) or not is_local
-        if shared and name != "self" and not channels.isdisjoint(inlets(b.value for b in bindings)):
-            stores.add(name)
+        if shared and name != "self":
+            stores[name] = inlets(binding.value for binding in bindings)
     return stores
 
 
+@lru_cache(maxsize=8192)
 def reaching(name: ast.Name, scope: syntax.Scope) -> tuple[list[ast.expr], bool]:
     """The values that a variable may hold here, and whether those are all of them."""
     around = list(syntax.ancestors(name))
@@ -153,7 +161,9 @@ def reaching(name: ast.Name, scope: syntax.Scope) -> tuple[list[ast.expr], bool]
             complete = True
             break
     # A loop brings later assignments back round to this line.
-    values += [b.value for b in bindings if any(n in loops for n in syntax.ancestors(b.statement))]
+    for binding in bindings if loops else ():
+        if any(outer in loops for outer in syntax.ancestors(binding.statement)):
+            values.append(binding.value)
     return values, complete
 
 

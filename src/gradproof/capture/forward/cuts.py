@@ -17,6 +17,7 @@ _NEAR = 3  # how many operations back a value still counts as "the same thing"
 _DISCRETE_DISTRIBUTIONS = ("bernoulli", "binomial", "categorical", "geometric", "nomial", "poisson")
 _UNSTATED = (CutKind.GRAD, CutKind.CONSTRUCTOR, CutKind.MATH, CutKind.COLLECTIVE)
 _PRECURSORS = (CutKind.DETACH, CutKind.DATA)  # steps that PyTorch demands before NumPy
+_UNDONE_IN_VAIN = tuple(set(CutKind) - {CutKind.DISCRETE, CutKind.COPY})
 
 
 class Cuts:
@@ -64,7 +65,7 @@ class Cuts:
         """The cuts of a value that takes `kind` out of autograd, or further away from it."""
         cuts = carried_by(value for value in inputs if not value.in_graph)
         if kind is CutKind.DISCRETE:  # undoing an earlier cut would not help
-            cuts = self._move(cuts, tuple(set(CutKind) - {kind, CutKind.COPY}), kind, op, frame)
+            cuts = self._move(cuts, _UNDONE_IN_VAIN, kind, op, frame)
         elif kind in (CutKind.NUMPY, CutKind.ITEM, CutKind.MATH):
             cuts = self._move(cuts, _PRECURSORS, kind, op, frame)
         live = [value for value in inputs if value.in_graph]
@@ -94,7 +95,7 @@ class Cuts:
         frame: FrameType,
     ) -> tuple[Cut, ...]:
         """Blame this line, and `kind`, for the cuts of the `old` kinds."""
-        if not any(cut.kind in old for cut in cuts):
+        if not cuts or not any(cut.kind in old for cut in cuts):
             return cuts
         site = self._sites.deep(frame)
         moved = tuple(c._replace(site=site, kind=kind, op=op) for c in cuts if c.kind in old)

@@ -15,7 +15,7 @@ from gradproof._torch import private
 from gradproof._torch.graph import STRETCH
 from gradproof._torch.operations import SCALARS, Op, refine
 from gradproof.capture.forward import broadcasts
-from gradproof.capture.forward.recorder import Recorder
+from gradproof.capture.forward.recorder import DEEPEST_GRAPH, Recorder
 from gradproof.trace import optable
 from gradproof.trace.records import Cut, Value, merge_cuts
 
@@ -38,6 +38,7 @@ def record(
         return False
 
     tensors, inputs, leaves, depth = [], [], 0, 0
+    least, is_all_inner = DEEPEST_GRAPH, True
     cuts: tuple[Cut, ...] = ()
     for argument in (*args, *kwargs.values()) if kwargs else args:
         kind = type(argument)
@@ -57,8 +58,11 @@ def record(
             tensors.append(argument)
             inputs.append(source)
             leaves |= source.leaves
-            if source.depth > depth:
-                depth = source.depth
+            if not (its_depth := source.depth):  # a leaf, or a constant
+                is_all_inner = False
+            else:
+                depth = its_depth if its_depth > depth else depth
+                least = its_depth if its_depth < least else least
             if source.cuts and source.cuts is not cuts:
                 cuts = merge_cuts(cuts, source.cuts)
         elif kind is float:  # it may have come out of a tensor, or be NaN or inf
@@ -71,7 +75,7 @@ def record(
             return False
 
     node, depth = result.grad_fn, depth + 1
-    if node is None or not depth % STRETCH or (depth > STRETCH and len(inputs) > 1):
+    if node is None or depth > DEEPEST_GRAPH:
         return False
     name = refine(op, args, kwargs, result) if op.is_refined else op.name
     trace = recorder.trace
@@ -79,14 +83,24 @@ def record(
     value = Value(trace.clock, name, recorder.sites.at(frame), result.numel() == 1)
     value.in_graph, value.inputs, value.leaves, value.depth = True, tuple(inputs), leaves, depth
     value.cuts = cuts
+    if not is_all_inner:
+        _note_entries(recorder, inputs, tensors, depth)
+    recorder.note_live(value, op, result, frame)
+    if op.follows_shapes:
+        broadcasts.follow(value, tensors, inputs, args, kwargs)
+    if least // STRETCH < depth // STRETCH:
+        registry.mark(node, value)
+    else:
+        node.metadata[registry.stamp] = value
+    registry.bind(result, value)
+    return True
+
+
+def _note_entries(
+    recorder: Recorder, inputs: list[Value], tensors: list[torch.Tensor], depth: int
+) -> None:
     for source, tensor in zip(inputs, tensors):  # noqa: B905 (a keyword costs time)
         if source.leaf:
             recorder.repeats.used(source.leaf, depth)
         elif not source.in_graph and source.extremes is None and tensor.is_floating_point():
             recorder.measurements.take(source, tensor)
-    recorder.note_live(value, op, result, frame)
-    if op.follows_shapes:
-        broadcasts.follow(value, tensors, inputs, args, kwargs)
-    node.metadata[registry.stamp] = value
-    registry.bind(result, value)
-    return True

@@ -16,7 +16,7 @@ from gradproof.trace.ledger import Norms
 from gradproof.trace.training import Leaf, Optimizer, Sizes, Step
 
 _MOST_POINTS = 128
-_FIRST_STRIDE = 8  # steps
+_FIRST_STRIDE = 16  # steps
 _LONGEST_GAP = 64  # steps between two looks at whether the weights move
 
 

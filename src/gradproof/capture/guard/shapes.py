@@ -17,6 +17,8 @@ from gradproof.trace import optable
 from gradproof.trace.training import Leaf, bits
 
 CONSTANT = -1  # in place of a node's number: an input that needs no gradient
+_PLAIN = optable.KEEPS_FINITE | optable.PLAIN_NODES
+_NEAR_LOSS = 32  # nodes
 _MOST_NODES = 200_000  # in all the shapes that are kept
 _MOST_GUESSES = 4096
 _PROOFS = 2  # walks that must agree before a guess is trusted
@@ -32,10 +34,13 @@ def op_of(kind: str) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", stem).lower()
 
 
-@functools.cache
-def is_risky(kind: str) -> bool:
-    """Could such a node, or the operation that it stands for, make a NaN of finite numbers?"""
-    return op_of(kind) not in optable.KEEPS_FINITE | optable.PLAIN_NODES
+def _is_risky(number: int, node: Any) -> bool:
+    """Could its backward make a NaN although the loss is finite?"""
+    op = op_of(_kind(node))
+    if op in _PLAIN:
+        return False
+    is_smooth = private.exponent(node) in (1, 2, 3, 4) or op.startswith("scaled_dot_product")
+    return number < _NEAR_LOSS or not is_smooth  # near the loss, bad targets are masked
 
 
 @dataclass(unsafe_hash=True)
@@ -47,6 +52,7 @@ class Shape:
     inputs: tuple[tuple[int, ...], ...]
     leaves: tuple[tuple[int, Leaf], ...]  # the nodes that fill the `.grad` of a weight
     ages: list[int] = field(compare=False)  # they grow in the order of the forward pass
+    risky: list[int] = field(compare=False, default_factory=list)
     times_learnt: int = field(compare=False, default=0)
     first_seen: int = field(compare=False, default=0)  # steps, counted while it was not learnt
     last_seen: int = field(compare=False, default=0)
@@ -54,10 +60,6 @@ class Shape:
     @functools.cached_property
     def reached(self) -> int:
         return bits(leaf for _, leaf in self.leaves)
-
-    @functools.cached_property
-    def risky(self) -> list[int]:
-        return [number for number, kind in enumerate(self.kinds) if is_risky(kind)]
 
     @functools.cached_property
     def entrances(self) -> list[int]:
@@ -169,6 +171,7 @@ class Shapes:
         shape.ages = [
             private.sequence_number(node) if node.next_functions else -1 for node in nodes
         ]
+        shape.risky = [number for number, node in enumerate(nodes) if _is_risky(number, node)]
         self._size += len(nodes)
         self._known[shape] = shape
         return shape

@@ -49,9 +49,8 @@ def noting(context: Context, owner: Any, name: str, note: Note) -> Patch:
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
             if not is_compiling():
-                context.safely(
-                    functools.partial(note, **kwargs), context, sys._getframe(1), result, *args
-                )
+                action = functools.partial(note, **kwargs) if kwargs else note
+                context.safely(action, context, sys._getframe(1), result, *args)
             return result
 
         return stand_in

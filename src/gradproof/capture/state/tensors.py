@@ -77,7 +77,7 @@ class Registry:
 
     def keep_only_leaves(self) -> None:
         """The other tensors may have been written to while nobody looked."""
-        for key, entry in list(self.entries.items()):
+        for key, entry in self.entries.copy().items():
             if entry.value.leaf is None:
                 self.entries.pop(key, None)
 
