@@ -1,6 +1,7 @@
 """Runs labelled training scripts under `gradproof run`, each in a fork that has torch loaded.
 
-A case is a file, or a folder with a `train.py`. `# fault: RULE` marks the lines that may be blamed.
+A case is a file, or a folder with a `train.py`. `# fault: RULE` marks the lines that may be blamed;
+RULE may be `any`. A case in a set called `late` is guarded, and `# from step: N` gives its onset.
 """
 
 import json
@@ -13,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 MARKER = re.compile(r"\s*# fault: (\S+)\s*$")
+ONSET = re.compile(r"^# from step: (\d+)", re.MULTILINE)
 
 
 def warm_up():
@@ -60,7 +62,13 @@ def run_text(text, *options):
 def run_case(case):
     with tempfile.TemporaryDirectory() as folder:
         marks = copy_case(case, Path(folder))
-        return run_folder(folder), marks
+        options = ["--guard"] if case.parents[1].name == "late" else []
+        return run_folder(folder, *options), marks
+
+
+def is_on_time(report, case):
+    onset = case.is_file() and ONSET.search(case.read_text())
+    return not onset or any(abs(each["step"] - int(onset[1])) <= 2 for each in alarms(report))
 
 
 def copy_case(case, folder):
@@ -99,7 +107,8 @@ def points_at(finding, marks):
     where = finding["location"]
     lines = range(where["line"], where["end_line"] + 1)
     name = Path(where["file"]).name
-    return len(lines) <= 6 and any((name, line, finding["rule"]) in marks for line in lines)
+    accepted = {(name, line, rule) for line in lines for rule in (finding["rule"], "any")}
+    return len(lines) <= 6 and not accepted.isdisjoint(marks)
 
 
 def describe(report):

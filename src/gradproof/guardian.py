@@ -156,6 +156,8 @@ class Guard(Watcher):
         onset = self._lookout.alarms.answer(self._trace.step)
         if onset is not None and _may_wake():
             self._session.catch_up()
+            if self._lookout.nans.spoiled:  # the change has brought a NaN, which comes first
+                return
             self._judge_unrecorded()
             self._start_afresh()
             self._onset = onset

@@ -2,6 +2,7 @@
 
 import random
 import runpy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,6 @@ import torch
 import gradproof
 
 CORPUS = Path(__file__).parents[1] / "corpus"
-QUICK = ("starter/faulty", "starter/healthy", "hard/healthy", "twins/")
 # docs/detection.md says why.
 MISSED = {
     "topk_indices_select_tokens",
@@ -29,20 +29,13 @@ NOTED = {
     "left_frozen_after_validation",
     "weight_decay_shrinks_masked_rows",
 }
-FALSE_ALARMS = {"energy_score_ensemble"}
 if torch.__version__ >= "2.14":  # `clamp` passes no gradient at its bounds, so there is no NaN
     MISSED |= {"bond_angle_clamped", "gaze_directions"}
 
 
 def cases(pattern):
     names = sorted(path.relative_to(CORPUS).as_posix() for path in CORPUS.glob(pattern))
-    return [
-        pytest.param(
-            CORPUS / name, id=name, marks=[] if name.startswith(QUICK) else pytest.mark.slow
-        )
-        for name in names
-        if "__pycache__" not in name
-    ]
+    return [pytest.param(CORPUS / name, id=name) for name in names if "__pycache__" not in name]
 
 
 @pytest.mark.parametrize("case", cases("*/*/*"))
@@ -53,9 +46,11 @@ def test_the_verdict(case):
         assert any(scripts.points_at(note, marks) for note in report["findings"])
     if marks and case.stem in MISSED | NOTED:
         expected = "missed"
-    if case.stem in FALSE_ALARMS:
-        expected = "false alarm"
     assert scripts.outcome(report, marks) == expected, scripts.describe(report)
+    assert expected != "located" or scripts.is_on_time(report, case), report["findings"]
+
+
+CORRECT = cases("starter/healthy/*.py") + cases("varied/healthy/*.py") + cases("late/healthy/*.py")
 
 
 def final_state(script):
@@ -73,9 +68,11 @@ def final_state(script):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("case", cases("starter/healthy/*.py") + cases("varied/healthy/*.py"))
-def test_watching_changes_no_bit(case):
-    plain = final_state(case)
-    with gradproof.watch() as watched:
+@pytest.mark.parametrize("context", [gradproof.watch, partial(gradproof.guard, steps=4)])
+@pytest.mark.parametrize("case", CORRECT)
+def test_watching_changes_no_bit(case, context):
+    with torch.enable_grad():
+        plain = final_state(case)
+    with torch.enable_grad(), context() as watched:
         assert final_state(case) == plain
     assert watched.report.status == "clean", watched.report

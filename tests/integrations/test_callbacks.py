@@ -25,6 +25,9 @@ class Net(torch.nn.Module):
             hidden = torch.tensor(hidden.tolist())
         if self.fault == "crash" and len(self.watched) == 2:
             raise KeyError
+        if self.fault == "late" and len(self.watched) == 5:
+            hidden = hidden * 0
+        hidden = hidden.abs().sqrt()
         return {"loss": self.head(hidden).square().mean()}
 
 
@@ -100,6 +103,18 @@ def test_findings_can_end_the_run_unless_the_settings_rule_them_out(fit, tmp_pat
     assert len(fit.net.watched) == 3
     (tmp_path / "pyproject.toml").write_text('[tool.gradproof]\nsteps = 2\nuntrained = ["*body"]')
     assert fit("cut", raise_for_findings=True).watched == [True] * 2 + [False] * 4
+
+
+def test_a_guard_stays_on_and_says_a_late_fault_once(fit, capsys):
+    plain, net = fit(), fit(steps=2, guard=True)
+    assert net.watched == [True] * 2 + [False] * 4
+    assert all(map(torch.equal, plain.parameters(), net.parameters()))
+    assert (fit.callback.report.status, fit.callback.report.steps) == ("clean", 6)
+    with pytest.raises(GradientError):
+        fit("late", steps=2, guard=True, raise_for_findings=True)
+    (finding,) = fit.callback.report.findings
+    assert (finding.step, len(fit.net.watched)) == (5, 5) and "sqrt" in finding.location.source
+    assert capsys.readouterr().err.count("error[non-finite]") == 1
 
 
 def test_a_crash_ends_the_watch(fit):

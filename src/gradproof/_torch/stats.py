@@ -66,6 +66,12 @@ def number(loss: torch.Tensor) -> torch.Tensor | None:
     return None if values is None or values.numel() != 1 else values.reshape(())
 
 
+def is_lost(losses: Sequence[float | None], accumulates: bool) -> bool:
+    """Is a loss NaN, or inf? An infinite value in `autograd.grad` is how samplers say "never"."""
+    known = [loss for loss in losses if loss is not None]
+    return any(math.isnan(loss) or (accumulates and math.isinf(loss)) for loss in known)
+
+
 def is_finite(pair: Sequence[float]) -> bool:
     return math.isfinite(pair[0]) and math.isfinite(pair[1])
 

@@ -40,19 +40,19 @@ class Chronicle:
             old = parameters.setdefault(leaf, new)
             if new.state in ("starved", "updated") and new.state != old.state:
                 parameters[leaf] = new
-        findings = [
-            replace(each, step=onset) if self._is_undated(each, trace, onset) else each
-            for each in report.findings
-        ]
+        findings = [replace(f, step=self._began(f, trace, onset)) for f in report.findings]
         merged = self._merged(analysis, findings)
         return Chronicle(self.first or report, merged, parameters, trace.step)
 
-    def _is_undated(self, finding: Finding, trace: Trace, onset: int) -> bool:
-        """Does its step say no more than where the recording began, or had ended?"""
+    def _began(self, finding: Finding, trace: Trace, onset: int) -> int:
+        """A rule can only say where the recording began, or had ended. The guard knows more."""
+        step = finding.step or trace.first_step
         if not onset or finding.rule in _DATED:
-            return False
-        is_unmeasured = not trace.rounds and finding.step == self.slept_at  # updates by hand
-        return is_unmeasured or onset < (finding.step or 0) <= trace.first_step + 1
+            return step
+        is_unmeasured = not trace.rounds and step == self.slept_at  # updates by hand
+        if is_unmeasured or onset < step <= trace.first_step + 1:
+            return onset
+        return trace.met_before.get(step, step)
 
     def with_unrecorded(self, trace: Trace, keeps: Keeps) -> Chronicle:
         analysis = Analysis(trace)

@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import atexit
 import sys
+from functools import partial
 
 from gradproof import config
-from gradproof.report import Report, formats
+from gradproof.guardian import Guard, print_news
+from gradproof.report import Finding, Report, formats
 from gradproof.report.terminal.screen import Screen
 from gradproof.report.wording import without_traceback
 from gradproof.watcher import Watcher
 
 
 class FirstSteps:
-    def __init__(self, steps: int | None = None, *, raise_for_findings: bool = False) -> None:
+    def __init__(
+        self, steps: int | None = None, *, raise_for_findings: bool = False, guard: bool = False
+    ) -> None:
         """Watch `steps` optimizer steps, print the report on stderr, and keep it in `.report`.
 
         `steps` defaults to the project's setting, or 10. With `raise_for_findings`, an error or
-        a warning ends the run with `GradientError`.
+        a warning ends the run with `GradientError`. With `guard`, the rest of the run is guarded as
+        by `gradproof.guard`, and the report comes at its end.
         """
         if steps is not None and (type(steps) is not int or steps < 1):
             raise ValueError(f"steps: expected a whole number of at least 1, got {steps!r}")
         self._settings = config.load()
         self._steps = steps or self._settings.steps or config.DEFAULT_STEPS
         self._raises = raise_for_findings
+        self._guards = guard
         self._prints = True
         self._watcher: Watcher | None = None
         self.report: Report | None = None
@@ -32,16 +38,23 @@ class FirstSteps:
         self.stop()
         self.report = None
         self._prints = is_main_process
-        self._watcher = Watcher(self._steps, on_report=self._keep, settings=self._settings)
+        kind = partial(Guard, on_news=self._tell) if self._guards else Watcher
+        self._watcher = kind(self._steps, on_report=self._keep, settings=self._settings)
         self._watcher.start()
         atexit.register(self.stop)  # not every trainer says when a run has crashed
+
+    def _tell(self, findings: list[Finding], so_far: Report) -> None:
+        """Every process speaks, since a NaN may be on one alone."""
+        self.report = so_far
+        print_news(findings, so_far)
 
     def _keep(self, report: Report) -> None:
         self.report = report
         self._watcher = None  # trainers copy and pickle their callbacks
         atexit.unregister(self.stop)
         if self._prints:
-            text = formats.text(without_traceback(self.report), Screen.of(sys.stderr))
+            show = formats.closing_text if self._guards else formats.text
+            text = show(without_traceback(self.report), Screen.of(sys.stderr))
             print(f"\n{text}", file=sys.stderr)
 
     def stop(self, error: BaseException | None = None) -> None:
@@ -52,4 +65,6 @@ class FirstSteps:
     def _enforce(self) -> None:
         """Called between steps, where the trainer is ready for an exception."""
         if self._raises and self.report is not None:
+            if self.report.status == "findings":
+                self.stop()
             self.report.raise_for_findings()

@@ -8,7 +8,7 @@ from gradproof.report import ci, json_file
 from gradproof.report.model import Finding, GradientPath, Report
 from gradproof.report.paths import shorten
 from gradproof.report.terminal.screen import PLAIN, Screen
-from gradproof.report.terminal.text import concise, finding_lines, full, gradient_path
+from gradproof.report.terminal.text import closing, concise, finding_lines, full, gradient_path
 
 HUMAN_FORMATS = ("full", "concise")
 FORMATS = (*HUMAN_FORMATS, "json", "html", "sarif", "github")
@@ -48,6 +48,13 @@ def document(
 def text(report: Report, screen: Screen = PLAIN, *, verbose: bool = False) -> str:
     """The full format, as the library prints it."""
     return screen.paint(full(shorten(report), screen, verbose, "see report.findings")).rstrip("\n")
+
+
+def closing_text(report: Report, screen: Screen) -> str:
+    """The full format without its errors and warnings, which a guard has shown as they came."""
+    if report.status != "findings":
+        return text(report, screen)
+    return screen.paint(closing(shorten(report), screen, False, "see report.findings")).rstrip("\n")
 
 
 def finding_text(finding: Finding, report: Report, screen: Screen, root: str) -> str:

@@ -92,7 +92,6 @@ class Ledger:
         self._clippings.clear()
         for leaf, norm in zip(leaves, norms, strict=True):
             leaf.gradient_at = at
-            leaf.backwards += 1
             held = self._held.get(leaf) or self._held.setdefault(leaf, _Held())
             held.unused.append(contribution)
             held.newest, held.norm, held.used, held.scaled = backward, norm, False, backward.scaled

@@ -347,6 +347,8 @@ class Trace:
 
     # The rest is about the recorded steps, and starts afresh when a guard records some more.
     first_step: int = 1
+    # Of a step whose graph a guard had met, unrecorded: the step in which it first did.
+    met_before: dict[int, int] = field(default_factory=dict)
     last_forward: int = 0
     backwards: list[Backward] = field(default_factory=list)
     backward_calls: int = 0

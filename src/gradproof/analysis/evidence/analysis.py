@@ -120,7 +120,7 @@ class Analysis:
     @cached_property
     def stopped(self) -> int:
         """Leaves that used to get a gradient, and no longer do while their optimizer goes on."""
-        ended = 0
+        ended = self._stopped_by_hand
         for optimizer in self.stepped:
             latest = optimizer.latest
             if latest.count >= PATIENCE:
@@ -131,6 +131,18 @@ class Analysis:
                     and leaf.gradients.last < latest.number
                 )
         return ended
+
+    @cached_property
+    def _stopped_by_hand(self) -> int:
+        """With no optimizer: they trained in earlier steps, and the rest of their model goes on."""
+        trace = self.trace
+        going = {leaf.model for leaf in trace.leaves if leaf.updated and not leaf.optimizers}
+        return bits(
+            leaf
+            for leaf in (trace.leaves if trace.backward_calls >= PATIENCE else ())
+            if leaf.model is not None and leaf.model in going and not leaf.optimizers
+            if leaf.trainable and leaf.has_moved and leaf.gradients.last and not leaf.reached
+        )
 
     @cached_property
     def never_nonzero(self) -> int:

@@ -188,7 +188,7 @@ def _claim(found: NonFinite, leaves: int, severity: Severity) -> Claim:
     return Claim(
         severity,
         at(site),
-        "a NaN or infinite gradient" if leaves else "the loss is NaN",
+        "a NaN or infinite gradient" if leaves else "the loss is NaN or inf",
         label,
         fix,
         leaves=leaves,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from types import FrameType
@@ -182,6 +181,8 @@ class BackwardPass:
         trace, backward, recorder = self._trace, self.backward, self._recorder
         if backward.accumulates:
             leaves, grads = self._filled()
+            for leaf in leaves:
+                leaf.backwards += 1
             backward.reached = bits(leaves)
             self._history.filled(backward.serial, backward.reached)
         else:
@@ -232,7 +233,7 @@ class BackwardPass:
             spoiled = ledger.filled(kept, leaves, norms, backward.serial, backward.step)
         else:
             spoiled = ledger.returned(leaves, norms, backward.serial, backward.step)
-        is_lost = any(loss is not None and math.isnan(loss) for loss in losses)
+        is_lost = stats.is_lost(losses, backward.accumulates)
         if (
             not (spoiled or is_lost)
             or self._is_poisoned()

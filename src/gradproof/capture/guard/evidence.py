@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any
 
@@ -34,7 +33,7 @@ class Evidence:
 
     @property
     def is_lost(self) -> bool:
-        return any(loss is not None and math.isnan(loss) for loss in self.losses)
+        return stats.is_lost(self.losses, self.accumulates)
 
     def search(self, graph: Graph) -> None:
         """The loss is not finite, and the graph is still whole."""

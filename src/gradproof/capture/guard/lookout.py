@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable, Sequence
 from traceback import walk_tb
@@ -59,7 +58,7 @@ class Lookout:
         for loss, frame in () if self.nans.spoiled else unused_losses(error, self.freed[0]):
             with readings.waits_allowed():
                 number = readings.now([stats.number(loss)])[0]
-            if number is not None and math.isnan(number):
+            if stats.is_lost([number], accumulates=False):
                 graph = self.shapes.walk(
                     [loss.grad_fn], self.freed[1] or self.recorder.sites.at(frame)
                 )
@@ -73,7 +72,11 @@ class Lookout:
 
     def learn(self, outputs: Sequence[Any], frame: FrameType) -> None:
         """A recorded pass is about to run."""
-        self.labels.learn(self.shapes.walk(root_nodes(outputs), self.recorder.sites.deep(frame)))
+        trace = self.recorder.trace
+        graph = self.shapes.walk(root_nodes(outputs), self.recorder.sites.deep(frame))
+        if graph.shape.first_seen and not graph.shape.parts <= self.labels.parts:
+            trace.met_before[trace.step_of(graph.shape.reached)] = graph.shape.first_seen
+        self.labels.learn(graph)
 
     def begin_pass(self, outputs: Sequence[Any], accumulates: bool, frame: FrameType) -> QuietPass:
         return QuietPass(self, outputs, accumulates, self.recorder.sites.deep(frame))

@@ -133,4 +133,7 @@ class NanLog:
         if spoiled or self.spoiled:
             self.spoiled = self.spoiled & ~bits(leaves) | spoiled
         if not self._last_step:
+            lost = None if self.spoiled else self._blame(list(self._passes), 0)
+            if lost is not None and lost.leaves:  # the weights are sound: it was skipped by hand
+                self._trace.non_finite.clear()
             self._passes.clear()

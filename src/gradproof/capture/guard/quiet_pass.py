@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +41,7 @@ class QuietPass:
         if is_prompt and not lookout.nans.spoiled:
             with readings.waits_allowed():
                 losses = readings.now(losses)
-            is_lost = any(loss is not None and not math.isfinite(loss) for loss in losses)
+            is_lost = stats.is_lost(losses, accumulates)
         if is_lost:
             lookout.nans.weigh_all()
             graph = lookout.shapes.walk(roots, site)

@@ -33,6 +33,11 @@ def full(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> Iter
     for finding in wording.listed(report, verbose):
         yield from finding_lines(finding, report, screen, verbose)
         yield Text()
+    yield from closing(report, screen, verbose, notes_hint)
+
+
+def closing(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> Iterator[Text]:
+    """All that follows the findings."""
     report = module_groups.with_readable_names(report)
     rows = 60 if verbose else 12
     has_table = report.parameters and (verbose or report.status == "clean")

@@ -1,0 +1,41 @@
+"""The path of a GPU, on a CPU: numbers come late, nobody waits for them, and verdicts stay."""
+
+import contextlib
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from late_faults import Run
+from late_readings import lagging
+
+import gradproof
+
+CORPUS = Path(__file__).parents[1] / "corpus"
+SCRIPTS = sorted([*CORPUS.glob("starter/*/*.py"), *CORPUS.glob("updates/*/*.py")])
+
+
+@pytest.mark.parametrize(("context", "first"), [(gradproof.watch, 0), (gradproof.guard, 12)])
+def test_a_step_does_not_wait_for_the_device(context, first):
+    run = Run()
+    with lagging() as device, context():
+        for steps in (first, 50):
+            device.waits = 0
+            run.train(steps)
+        assert device.waits == 0 and device.begun > 100
+
+
+def verdict(script):
+    with contextlib.suppress(Exception), gradproof.watch() as watched:
+        runpy.run_path(str(script), run_name="__main__")
+    report = watched.report
+    return report.status, [(f.rule, f.severity, f.location.line, f.step) for f in report.findings]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_the_verdict_is_the_same(script):
+    with torch.enable_grad():
+        prompt = verdict(script)
+    with torch.enable_grad(), lagging():
+        assert verdict(script) == prompt
