@@ -9,7 +9,7 @@ from gradproof._torch import readings
 
 @contextmanager
 def lagging(by=9):
-    """Each transfer arrives when `by` more have begun. Gives `.waits`, the reads that came sooner."""
+    """Each transfer arrives when `by` more have begun. `.waits` counts the reads before that."""
     device = SimpleNamespace(begun=0, done=0, waits=0)
 
     class Transfer(readings._Transfer):

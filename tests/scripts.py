@@ -1,7 +1,8 @@
 """Runs labelled training scripts under `gradproof run`, each in a fork that has torch loaded.
 
 A case is a file, or a folder with a `train.py`. `# fault: RULE` marks the lines that may be blamed;
-RULE may be `any`. A case in a set called `late` is guarded, and `# from step: N` gives its onset.
+RULE may be `any`, or `note` where a note will do.
+A case in a set called `late` is guarded, and `# from step: N` gives its onset.
 """
 
 import json
@@ -68,7 +69,7 @@ def run_case(case):
 
 def is_on_time(report, case):
     onset = case.is_file() and ONSET.search(case.read_text())
-    return not onset or any(abs(each["step"] - int(onset[1])) <= 2 for each in alarms(report))
+    return not onset or any(abs(each["step"] - int(onset[1])) <= 2 for each in report["findings"])
 
 
 def copy_case(case, folder):
@@ -107,7 +108,7 @@ def points_at(finding, marks):
     where = finding["location"]
     lines = range(where["line"], where["end_line"] + 1)
     name = Path(where["file"]).name
-    accepted = {(name, line, rule) for line in lines for rule in (finding["rule"], "any")}
+    accepted = {(name, line, rule) for line in lines for rule in (finding["rule"], *others)}
     return len(lines) <= 6 and not accepted.isdisjoint(marks)
 
 

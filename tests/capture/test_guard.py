@@ -99,9 +99,12 @@ def test_each_finding_is_printed_once_and_at_once(capsys):
 @pytest.mark.parametrize("at", [3, 50])
 def test_fail_fast_stops_before_the_weights_are_spoiled(at, device):
     run = Run("backward", at)
-    with device(), pytest.raises(gradproof.GradientError) as raised:
-        with gradproof.guard(fail_fast=True):
-            run.train(100)
+    with (
+        device(),
+        pytest.raises(gradproof.GradientError) as raised,
+        gradproof.guard(fail_fast=True),
+    ):
+        run.train(100)
     assert run.step == at and all(each.isfinite().all() for each in run.parameters)
     assert alarms(raised.value.report) == [(LINES["backward"], at)]
     assert not is_awake()

@@ -83,5 +83,12 @@ class Evidence:
         lows, highs = readings.now(self._lows), readings.now(self._highs)
         found = makers.find(backward, edges, lows, highs, spoiled or backward.reached, since=0)
         found.leaves = spoiled or (backward.reached if found.maker else 0)
+        suspects = {
+            value for value in values if value.extremes and not stats.is_finite(value.extremes)
+        }
+        suspects.update(v for v in values if any(not source.in_graph for source in v.inputs))
+        labels.owed = [
+            pair for pair in labels.owed if pair[0] in suspects or pair[0] is found.maker
+        ]
         found.step, found.last_at, found.is_retold = self.step, backward.serial, True
         return found

@@ -31,7 +31,9 @@ class QuietPass:
         self._hooks = NodeHooks()
         tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
         self._is_constant = not all(tensor.requires_grad for tensor in tensors)
-        losses = [stats.number(tensor) for tensor in tensors if tensor.grad_fn is not None]
+        losses: list[Any] = [
+            stats.number(tensor) for tensor in tensors if tensor.grad_fn is not None
+        ]
         is_prompt = lookout.may_wait or all(map(readings.is_prompt, tensors))
         graph = lookout.shapes.recognise(roots, site, with_entrances=not is_prompt)
         lookout.nans.before_backward()
