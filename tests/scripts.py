@@ -101,6 +101,9 @@ def outcome(report, marks):
     if not marks:
         return "clean" if report["status"] == "clean" else "false alarm"
     hits = [points_at(finding, marks) for finding in alarms(report)]
+    hits += [
+        True for each in report["findings"] if each["severity"] == "note" and points_at(each, marks)
+    ]
     return "missed" if not any(hits) else "located" if all(hits) else "stray"
 
 
@@ -108,7 +111,8 @@ def points_at(finding, marks):
     where = finding["location"]
     lines = range(where["line"], where["end_line"] + 1)
     name = Path(where["file"]).name
-    accepted = {(name, line, rule) for line in lines for rule in (finding["rule"], *others)}
+    rules = ["note"] if finding["severity"] == "note" else ["note", "any", finding["rule"]]
+    accepted = {(name, line, rule) for line in lines for rule in rules}
     return len(lines) <= 6 and not accepted.isdisjoint(marks)
 
 

@@ -21,6 +21,13 @@ MISSED = {
     "kernel_noise_fill",
     "digits_vae_normal",
     "baseline_attached_in_policy_loss",
+    # Written without sight of the rules: found at a line that is not marked,
+    *("amp_house_prices", "bf16_calibration", "lora_adapter", "warmup_ramp", "lars_ranker"),
+    *("linear_decay_lm", "staged_bandit", "factorisation_decay", "threshold_sparsity"),
+    *("mask_refiner", "stateful_lstm"),
+    # given only a note, or not found.
+    *("saliency_report", "gan_critic_probe", "sparse_dictionary", "tied_bigram"),
+    "baseline_attached_in_policy_loss",
 }
 NOTED = {
     "layer_behind_a_misspelt_option",

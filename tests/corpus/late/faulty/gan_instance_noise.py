@@ -1,5 +1,5 @@
 """A 2-D GAN that trains with instance noise at first and on clean samples afterwards."""
-# from step: 122
+# from step: 61
 import torch
 import torch.nn.functional as F
 from torch import nn
