@@ -84,6 +84,13 @@ class Guard(Watcher):
         self._tell(report)
         super()._deliver(report)
 
+    def _summarise(self) -> Report:
+        """If we fail, what has been found before still stands."""
+        report = super()._summarise()
+        if report.internal_error is None:
+            return report
+        return replace(report, findings=[finding for finding, _ in self._chronicle.findings])
+
     def _judge(self) -> Report:
         trace, chronicle = self._trace, self._chronicle
         is_enough = trace.step - trace.first_step >= PATIENCE or trace.raised

@@ -27,14 +27,6 @@ MISSED = {
     *("mask_refiner", "stateful_lstm"),
     # given only a note, or not found.
     *("saliency_report", "gan_critic_probe", "sparse_dictionary", "tied_bigram"),
-    "baseline_attached_in_policy_loss",
-}
-NOTED = {
-    "layer_behind_a_misspelt_option",
-    "deep_sigmoid_gradient_vanishes",
-    "freeze_flag_set_on_module",
-    "left_frozen_after_validation",
-    "weight_decay_shrinks_masked_rows",
 }
 if torch.__version__ >= "2.14":  # `clamp` passes no gradient at its bounds, so there is no NaN
     MISSED |= {"bond_angle_clamped", "gaze_directions"}
@@ -49,9 +41,7 @@ def cases(pattern):
 def test_the_verdict(case):
     report, marks = scripts.run_case(case)
     expected = "located" if case.parent.name == "faulty" else "clean"
-    if marks and case.stem in NOTED:
-        assert any(scripts.points_at(note, marks) for note in report["findings"])
-    if marks and case.stem in MISSED | NOTED:
+    if marks and case.stem in MISSED:
         expected = "missed"
     assert scripts.outcome(report, marks) == expected, scripts.describe(report)
     assert expected != "located" or scripts.is_on_time(report, case), report["findings"]

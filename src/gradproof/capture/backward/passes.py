@@ -37,6 +37,11 @@ _MOST_NON_FINITE = 8  # lines
 _NEAR_ROOT = 8  # operations
 
 
+def is_scaled(newest_first: list[Value]) -> bool:
+    """Has a GradScaler multiplied the loss?"""
+    return any(value.site.within("/grad_scaler.py") for value in newest_first[:_NEAR_ROOT])
+
+
 class BackwardPass:
     """One run of the engine, from just before it starts until it returns or raises."""
 
@@ -75,7 +80,7 @@ class BackwardPass:
         carried = frozenset(cut.key for cut in cuts if history.is_carried(cut))
         self.backward = Backward(self._trace.tick(), site, ends, values, accumulates, carried)
         self.backward.step = self._trace.step_of(leaves_of(roots))
-        self.backward.scaled = any(v.site.within("/grad_scaler.py") for v in values[:_NEAR_ROOT])
+        self.backward.scaled = is_scaled(values)
         sites, keys = frozenset([v.site for v in values]), frozenset(cut.key for cut in cuts)
         self._shape = (site, sites, keys, carried, leaves_of(roots))
         history.arrived(cuts)

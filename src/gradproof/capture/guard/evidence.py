@@ -8,8 +8,9 @@ from typing import Any
 from gradproof._torch import private, readings, stats
 from gradproof.capture.backward import makers
 from gradproof.capture.backward.edge_hooks import NodeHooks
+from gradproof.capture.backward.passes import is_scaled
 from gradproof.capture.guard import saved_values
-from gradproof.capture.guard.labels import Labels
+from gradproof.capture.guard.labels import Labels, Retold
 from gradproof.capture.guard.saved_values import Sighting
 from gradproof.capture.guard.shapes import CONSTANT, Graph, op_of
 from gradproof.trace import optable
@@ -67,28 +68,27 @@ class Evidence:
 
     def locate(self, labels: Labels, spoiled: int) -> NonFinite:
         """Say what made the NaN of these leaves, if it was this pass. This waits for the device."""
-        retold = labels.retell(self.shape, self._roots)
-        backward, values = retold.backward, retold.values
-        backward.step, backward.accumulates = self.step, self.accumulates
-        backward.scaled = any(v.site.within("/grad_scaler.py") for v in backward.values[:8])
-        for root, loss in zip(backward.roots, self.losses, strict=False):
-            root.extremes = None if loss is None else (loss, loss)
-        ends = readings.now([end for each in self._seen for end in each[2:]])
-        seen = zip(self._seen, ends[::2], ends[1::2], strict=True)
-        arrived = [each._replace(low=low, high=high) for each, low, high in seen]
-        saved_values.enter(retold, self.shape.inputs, arrived)
+        backward, values, _ = self._retell(labels)
         edges = [
             makers.Reading(values[n], values[source], *kept) for n, source, kept in self._edges
         ]
         lows, highs = readings.now(self._lows), readings.now(self._highs)
         found = makers.find(backward, edges, lows, highs, spoiled or backward.reached, since=0)
         found.leaves = spoiled or (backward.reached if found.maker else 0)
-        suspects = {
-            value for value in values if value.extremes and not stats.is_finite(value.extremes)
-        }
-        suspects.update(v for v in values if any(not source.in_graph for source in v.inputs))
-        labels.owed = [
-            pair for pair in labels.owed if pair[0] in suspects or pair[0] is found.maker
-        ]
         found.step, found.last_at, found.is_retold = self.step, backward.serial, True
+        labels.owed = [
+            (value, keys)
+            for value, keys in labels.owed
+            if value is found.maker or saved_values.is_suspect(value)
+        ]
         return found
+
+    def _retell(self, labels: Labels) -> Retold:
+        retold = labels.retell(self.shape, self._roots)
+        backward = retold.backward
+        backward.step, backward.accumulates = self.step, self.accumulates
+        backward.scaled = is_scaled(backward.values)
+        for root, loss in zip(backward.roots, self.losses, strict=False):
+            root.extremes = None if loss is None else (loss, loss)
+        saved_values.enter(retold, self.shape.inputs, self._seen)
+        return retold

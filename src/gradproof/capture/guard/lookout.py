@@ -54,21 +54,28 @@ class Lookout:
     def last_look(self, error: BaseException | None) -> None:
         """The program is over. Its last step may have made a NaN, or it may have left for one."""
         self.nans.weigh_all()
-        trace = self.recorder.trace
-        for loss, frame in () if self.nans.spoiled else unused_losses(error, self.freed[0]):
-            with readings.waits_allowed():
-                number = readings.now([stats.number(loss)])[0]
-            if stats.is_lost([number], accumulates=False):
-                graph = self.shapes.walk(
-                    [loss.grad_fn], self.freed[1] or self.recorder.sites.at(frame)
-                )
-                evidence = Evidence(graph, 1, trace.step)
-                evidence.losses = [number]
-                evidence.search(graph)
-                found = evidence.locate(self.labels, 0)
-                found.backward.values[0].first_backward = 0
-                trace.non_finite = {graph.shape.site: found}
-                return
+        number, site = self.freed
+        if site is not None and not self.nans.spoiled:
+            for loss in _unused_losses(error, number):
+                if self._explain(loss, site):
+                    break
+
+    def _explain(self, loss: torch.Tensor, site: Site) -> bool:
+        """Enter a NaN loss that was never backpropagated, unless it is no part of training."""
+        with readings.waits_allowed():
+            losses = readings.now([stats.number(loss)])
+            if not stats.is_lost(losses, accumulates=False):
+                return False
+            graph = self.shapes.walk([loss.grad_fn], site)
+            if not graph.shape.parts <= self.labels.parts:
+                return False
+            evidence = Evidence(graph, 1, self.recorder.trace.step)
+            evidence.losses = losses
+            evidence.search(graph)
+            found = evidence.locate(self.labels, 0)
+        found.backward.values[0].first_backward = 0
+        self.recorder.trace.non_finite = {site: found}
+        return True
 
     def learn(self, outputs: Sequence[Any], frame: FrameType) -> None:
         """A recorded pass is about to run."""
@@ -96,19 +103,14 @@ class Lookout:
             self.alarms.ring("operations", shape.first_seen)
 
 
-def unused_losses(error: BaseException | None, since: int) -> list[tuple[torch.Tensor, FrameType]]:
-    """The single numbers that the program holds, whose graphs are newer than the last backward."""
-    stack = [
-        *frames(sys._getframe()),
-        *(f for f, _ in walk_tb(error.__traceback__ if error else None)),
-    ]
-    scopes = [(variables(frame), frame) for frame in stack]
-    scopes.append((vars(sys.modules["__main__"]), stack[0]))
-    losses = [
-        (item, frame)
-        for scope, frame in scopes
+def _unused_losses(error: BaseException | None, since: int) -> list[torch.Tensor]:
+    """The single numbers that the program holds, with graphs newer than `since`, newest first."""
+    raised_in = walk_tb(error.__traceback__) if error else ()
+    stack = [*frames(sys._getframe()), *(frame for frame, _ in raised_in)]
+    losses = {
+        private.sequence_number(item.grad_fn): item
+        for scope in (*map(variables, stack), vars(sys.modules["__main__"]).copy())
         for item in scope.values()
         if type(item) is torch.Tensor and item.numel() == 1 and grad_fn(item) is not None
-        if private.sequence_number(item.grad_fn) >= since
-    ]
-    return sorted(losses, key=lambda pair: -private.sequence_number(pair[0].grad_fn))
+    }
+    return [losses[number] for number in sorted(losses, reverse=True) if number >= since]

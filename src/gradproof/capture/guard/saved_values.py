@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradproof._torch import private, stats
+from gradproof._torch import private, readings, stats
 from gradproof._torch.graph import grad_fn
 from gradproof.capture.guard.labels import Label, Retold
 from gradproof.capture.guard.shapes import CONSTANT, Graph, op_of
@@ -67,30 +67,36 @@ def _saved_by(graph: Graph, number: int, largest: float) -> Iterator[tuple[int, 
 
 
 def enter(retold: Retold, graph_inputs: tuple[tuple[int, ...], ...], seen: list[Sighting]) -> None:
-    """Give the values their extremes, and the data that was not finite."""
+    """Give the values their extremes, and the data that was bad. This waits for the device."""
     spoiled_data: dict[int, tuple[float, float]] = {}
-    for number, role, low, high in seen:
-        value = retold.values[number]
-        if low is None:
-            continue
-        if role == _DATA and not math.isfinite(high):  # `-inf` alone is a mask
-            spoiled_data[number] = low, high
-        elif role != _DATA and not stats.is_finite((low, high)):
-            value.extremes = value.extremes if _is_bad(value) else (low, high)
-        elif role == _RESULT:
-            value.extremes = value.extremes or (low, high)
+    ends = readings.now([end for each in seen for end in (each.low, each.high)])
+    for sighting, low, high in zip(seen, ends[::2], ends[1::2], strict=True):
+        if low is not None and sighting.role != _DATA:
+            _measure(retold.values[sighting.number], (low, high), sighting.role)
+        elif low is not None and not math.isfinite(high):  # `-inf` alone is a mask
+            spoiled_data[sighting.number] = low, high
     for number, (value, label) in enumerate(zip(retold.values, retold.labels, strict=True)):
-        saves_nothing = value.op in optable.SUMS and CONSTANT in graph_inputs[number]
-        if number in spoiled_data or (saves_nothing and _is_bad(value) and _is_derived(label)):
+        if number in spoiled_data or _adds_bad_data(value, label, graph_inputs[number]):
             value.inputs += (_data(value, label, spoiled_data.get(number) or value.extremes),)
+
+
+def _measure(value: Value, extremes: tuple[float, float], role: int) -> None:
+    if not _is_bad(value) and (role == _RESULT or not stats.is_finite(extremes)):
+        value.extremes = extremes
+
+
+def is_suspect(value: Value) -> bool:
+    return _is_bad(value) or any(not source.in_graph for source in value.inputs)
 
 
 def _is_bad(value: Value) -> bool:
     return value.extremes is not None and not stats.is_finite(value.extremes)
 
 
-def _is_derived(label: Label | None) -> bool:
-    return label is not None and label.data_from is not None
+def _adds_bad_data(value: Value, label: Label | None, inputs: tuple[int, ...]) -> bool:
+    """A sum saves nothing, so its constant can only be suspected."""
+    is_derived = label is not None and label.data_from is not None
+    return is_derived and value.op in optable.SUMS and CONSTANT in inputs and _is_bad(value)
 
 
 def _data(taker: Value, label: Label | None, extremes: tuple[float, float] | None) -> Value:
