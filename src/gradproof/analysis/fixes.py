@@ -53,24 +53,32 @@ def for_cut(cut: Cut) -> list[Edit]:
     node = source.node
     if not isinstance(node, ast.expr) or (cut.site.library and cut.kind not in _IN_TORCH):
         return []
-    name = syntax.called_name(node)
     if cut.kind is CutKind.ITEM and cut.op == optable.REBUILT:
         calls = (n for n in syntax.ancestors(node) if isinstance(n, ast.Call))
         outer = next((n for n in calls if syntax.called_name(n).lower().endswith("tensor")), None)
         return _stack(source, outer, cut) if outer is not None else []
     if cut.kind in (CutKind.DETACH, CutKind.DATA, CutKind.ITEM):
-        for whole in syntax.ancestors(node):  # all of `.detach().data`
-            if isinstance(whole, ast.expr) and _without_cut(whole) is _without_cut(node):
-                node = whole
-        bare = _without_cut(node)
-        takers = [syntax.called_name(n) for n in syntax.ancestors(node) if isinstance(n, ast.Call)]
-        # What takes a number, such as `math.sqrt`, may not take a tensor; some callees cut again.
-        still_cut = any(cut.kind is CutKind.ITEM or _CUTS_AGAIN.search(taker) for taker in takers)
-        if bare is node or still_cut or writes_through_data(cut):
-            return []
-        return source.replace(node, source.operand(bare))
-    if not isinstance(node, ast.Call):
+        return _remove(source, node, cut)
+    return _change_call(source, node, cut) if isinstance(node, ast.Call) else []
+
+
+def _remove(source: _Source, node: ast.expr, cut: Cut) -> list[Edit]:
+    """`x.detach()`, `x.data` and `x.item()` to `x`."""
+    for whole in syntax.ancestors(node):  # all of `.detach().data`
+        if isinstance(whole, ast.expr) and _without_cut(whole) is _without_cut(node):
+            node = whole
+    bare = _without_cut(node)
+    takers = [syntax.called_name(n) for n in syntax.ancestors(node) if isinstance(n, ast.Call)]
+    # What takes a number, such as `math.sqrt`, may not take a tensor; some callees cut again.
+    still_cut = any(cut.kind is CutKind.ITEM or _CUTS_AGAIN.search(taker) for taker in takers)
+    if bare is node or still_cut or writes_through_data(cut):
         return []
+    return source.replace(node, source.operand(bare))
+
+
+def _change_call(source: _Source, node: ast.Call, cut: Cut) -> list[Edit]:
+    """To the form of the call that keeps the graph."""
+    name = syntax.called_name(node)
     if cut.kind is CutKind.CONSTRUCTOR and name.lower().endswith("tensor"):
         return _stack(source, node, cut)
     if cut.kind is CutKind.MATH and name in _MATH and len(node.args) == 1:

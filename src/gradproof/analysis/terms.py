@@ -88,9 +88,7 @@ def _with_numbers(analysis: Analysis, plain: Term, term: _Term, found: list[_Ter
     cosine = (
         _products(own, rest, counted).total() / (norm * rest_norm) if norm and rest_norm else None
     )
-    by_module: Counter[str] = Counter()
-    for index, square in squares.items():
-        by_module[analysis.module_of(analysis.trace.leaves[index])] += square
+    by_module = _by_module(analysis, squares)
     values = [part.value for part in own]
     return replace(
         plain,
@@ -100,6 +98,13 @@ def _with_numbers(analysis: Analysis, plain: Term, term: _Term, found: list[_Ter
         shares=[by_module[module] / norm**2 for module in plain.modules] if norm else [],
         note=_note(squares, rest_squares, cosine) if plain.modules else None,
     )
+
+
+def _by_module(analysis: Analysis, squares: Counter[int]) -> Counter[str]:
+    by_module: Counter[str] = Counter()
+    for index, square in squares.items():
+        by_module[analysis.module_of(analysis.trace.leaves[index])] += square
+    return by_module
 
 
 def _products(left: list[Part], right: list[Part], leaves: int) -> Counter[int]:

@@ -19,6 +19,34 @@ _EXIT_CODES = (
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser, commands = _grammar()
+    # torch.distributed.launch puts this before all else, and means it for the script.
+    for_script = [word for word in argv[:1] if re.fullmatch(r"--local[-_]rank=\d+", word)]
+    argv = argv[len(for_script) :]
+    if argv and argv[0].endswith((".py", ".ipynb")):
+        parser.error(f"a command comes first; did you mean `gradproof run {argv[0]}`?")
+    options, unknown = parser.parse_known_args(argv)
+    chosen = commands.get(options.command, parser)
+    if unknown:
+        flags = [flag for flag in chosen.format_help().split() if flag.startswith("--")]
+        hint = suggestion(unknown[0], flags)
+        chosen.error(f"unknown argument {unknown[0]}" + (f"; {hint}" if "?" in hint else ""))
+    if options.command is None:
+        parser.exit(2, parser.format_help())
+    if options.command == "run":
+        options.may_be_command = options.script[:1] == ["--"]
+        options.script = options.script[options.may_be_command :]
+        options.script[1:1] = for_script if options.script else []
+        if not options.script:
+            chosen.error(f"name the {'module' if options.module else 'script'} to run")
+    if options.command != "rule" and options.output_format is None:
+        suffix = os.path.splitext(options.output_file or "")[1].lower()
+        options.output_format = _SUFFIXES.get(suffix, "full")
+    return options
+
+
+def _grammar() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The main parser, and that of each command."""
     parser = argparse.ArgumentParser(
         prog="gradproof",
         description="Find the line where a PyTorch gradient broke.",
@@ -43,30 +71,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     rule = command("rule", "list the rules, or explain one")
     rule.add_argument("name", metavar="NAME", nargs="?", help="the rule to explain")
     _add_output(command("demo", "check a bundled faulty script, then its fix"))
-
-    # torch.distributed.launch puts this before all else, and means it for the script.
-    for_script = [word for word in argv[:1] if re.fullmatch(r"--local[-_]rank=\d+", word)]
-    argv = argv[len(for_script) :]
-    if argv and argv[0].endswith((".py", ".ipynb")):
-        parser.error(f"a command comes first; did you mean `gradproof run {argv[0]}`?")
-    options, unknown = parser.parse_known_args(argv)
-    chosen = commands.choices.get(options.command, parser)
-    if unknown:
-        flags = [flag for flag in chosen.format_help().split() if flag.startswith("--")]
-        hint = suggestion(unknown[0], flags)
-        chosen.error(f"unknown argument {unknown[0]}" + (f"; {hint}" if "?" in hint else ""))
-    if options.command is None:
-        parser.exit(2, parser.format_help())
-    if options.command == "run":
-        options.may_be_command = options.script[:1] == ["--"]
-        options.script = options.script[options.may_be_command :]
-        options.script[1:1] = for_script if options.script else []
-        if not options.script:
-            run.error(f"name the {'module' if options.module else 'script'} to run")
-    if options.command != "rule" and options.output_format is None:
-        suffix = os.path.splitext(options.output_file or "")[1].lower()
-        options.output_format = _SUFFIXES.get(suffix, "full")
-    return options
+    return parser, commands.choices
 
 
 def _add_script(run: argparse.ArgumentParser) -> None:

@@ -110,15 +110,20 @@ class Job:
         if not done:
             crashed = any(r.error and r.pid == self.pid for r in self.records)
             return crashed and self._is_script and quiet > _AFTER_CRASH
-        parents = {record.parent for record in done}
-        unreported = [record for record in self.records if record.report is None]
-        ranks = [r for r in unreported if r.rank not in (None, *(each.rank for each in done))]
-        others = [r for r in unreported if r.trains or r.parent in parents]
+        ranks, others = self._awaited(done)
         if quiet > _LONGEST_HOLD and self._alive(r for r in ranks + others if r.trains):
             self.release()
         if self._alive(ranks):
             return quiet > _FOR_RANKS
         return quiet > _FOR_BUSY or self._are_idle(self._alive(others))
+
+    def _awaited(self, done: list[Record]) -> tuple[list[Record], list[Record]]:
+        """Of those yet to report: the other ranks, and whatever trains or was started alongside."""
+        parents = {record.parent for record in done}
+        unreported = [record for record in self.records if record.report is None]
+        ranks = [r for r in unreported if r.rank not in (None, *(each.rank for each in done))]
+        others = [r for r in unreported if r.trains or r.parent in parents]
+        return ranks, others
 
     def _alive(self, records: Iterable[Record]) -> list[psutil.Process]:
         return [process for record in records if (process := process_of(record))]

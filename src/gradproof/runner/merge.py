@@ -13,19 +13,14 @@ from gradproof.runner.replicas import compared, without_borrowed_nans
 def merge(records: list[Record], settings: Settings) -> Report:
     latest = max((record.attempt for record in records), default=0)
     current = [record for record in records if record.attempt == latest]
-    speaking = [r for r in current if r.trains or (r.report and _has_news(r.report))]
-    speaking = without_borrowed_nans(sorted(speaking, key=lambda record: record.rank or 0))
-    if not any(record.report for record in speaking):
-        speaking += [record for record in current if record.report is not None][-1:]
+    speaking = _speaking(current)
     reports = [record.report for record in speaking if record.report is not None]
     if not reports:
         unseen = [] if speaking else ["everything: no Python process imported torch"]
         return Report(unobserved=unseen, incomplete=_incomplete(speaking))
     # The process with the most to say also has the parameter states that go with the findings.
     fullest = max(reports, key=lambda r: (sum(f.fails for f in r.findings), r.steps))
-    # A restart must not wipe out what a guard had found, which may well have caused it.
-    earlier = [r for r in records if r.attempt < latest and r.report and r.report.course]
-    findings = _findings(without_borrowed_nans(earlier) + speaking)
+    findings = _findings(_guarded_before(latest, records) + speaking)
     across = compared(speaking, settings)
     unobserved = [note for report in (*reports, across) for note in report.unobserved]
     return replace(
@@ -40,9 +35,24 @@ def merge(records: list[Record], settings: Settings) -> Report:
     )
 
 
+def _speaking(records: list[Record]) -> list[Record]:
+    """Those with something to say, by rank; if none of them has a report, the last one too."""
+    speaking = [r for r in records if r.trains or (r.report and _has_news(r.report))]
+    speaking = without_borrowed_nans(sorted(speaking, key=lambda record: record.rank or 0))
+    if not any(record.report for record in speaking):
+        speaking += [record for record in records if record.report is not None][-1:]
+    return speaking
+
+
 def _has_news(report: Report) -> bool:
     """Launchers and helpers import torch too, and have nothing to say."""
     return bool(report.backward_calls or report.findings or report.internal_error)
+
+
+def _guarded_before(attempt: int, records: list[Record]) -> list[Record]:
+    """A restart must not wipe out what a guard had found, which may well have caused it."""
+    earlier = [r for r in records if r.attempt < attempt and r.report and r.report.course]
+    return without_borrowed_nans(earlier)
 
 
 def _findings(records: list[Record]) -> list[Finding]:

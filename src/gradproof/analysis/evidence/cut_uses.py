@@ -43,16 +43,6 @@ def entries_of(backward: Backward, trained: int, snippet: bool) -> Iterator[CutU
     """Every entry of a cut into one graph. `trained` are the leaves that use its gradient."""
     if not any(root.cuts for root in backward.roots):
         return
-    consumers = consumers_of(backward)
-    layers_after: set[Value] = set()
-    compared: set[Value] = set()
-    for value in backward.values:
-        after = consumers.get(value, ())
-        if any(each in layers_after or has_weights(each) for each in after):
-            layers_after.add(value)
-        if any(each in compared or each.op in _COMPARERS for each in after):
-            compared.add(value)
-
     chain, terms = split_loss(backward, trained, snippet)
     dead = {(consumer, term) for consumer, term in terms if not term.leaves & trained}
     for consumer, term in dead:
@@ -60,6 +50,13 @@ def entries_of(backward: Backward, trained: int, snippet: bool) -> Iterator[CutU
             offsets = consumer is not None and _may_offset(cut, term, consumer)
             role = Role.SHIFT if offsets and _cancels(cut, term, chain) else Role.TERM
             yield CutUse(cut, role, backward, term, consumer)
+    yield from _uses_inside(backward, dead)
+
+
+def _uses_inside(backward: Backward, dead: set[tuple[Value | None, Value]]) -> Iterator[CutUse]:
+    """The entries into the live part of the graph, as opposed to the `dead` terms of its loss."""
+    consumers = consumers_of(backward)
+    layers_after, compared = _what_follows(backward, consumers)
     inside_dead = _only_behind(backward, dead)
     for value in backward.values:
         for operand in value.inputs if value.cuts and value not in inside_dead else ():
@@ -69,6 +66,21 @@ def entries_of(backward: Backward, trained: int, snippet: bool) -> Iterator[CutU
                 for cut in operand.cuts:
                     role = _role(cut, operand, value, consumers, deep or value in compared)
                     yield CutUse(cut, role, backward, operand, value, deep)
+
+
+def _what_follows(
+    backward: Backward, consumers: dict[Value, list[Value]]
+) -> tuple[set[Value], set[Value]]:
+    """The values that go on into a layer, and those that go on to be compared."""
+    layers_after: set[Value] = set()
+    compared: set[Value] = set()
+    for value in backward.values:
+        after = consumers.get(value, ())
+        if any(each in layers_after or has_weights(each) for each in after):
+            layers_after.add(value)
+        if any(each in compared or each.op in _COMPARERS for each in after):
+            compared.add(value)
+    return layers_after, compared
 
 
 def consumers_of(backward: Backward) -> dict[Value, list[Value]]:
@@ -154,14 +166,8 @@ def _role(
         return Role.INPUT if has_weights(value) and operand is value.inputs[0] else Role.OTHER
     if value.op in optable.LOSSES and others:
         return Role.TARGET
-    if value.op in optable.SUMS:
-        if value.op == "sub" and any(takes_size(each) for each in after):
-            return Role.TARGET
-        beside = others + [
-            source for each in after if each.op in optable.SUMS for source in each.inputs
-        ]
-        if _may_offset(cut, operand, value) and any(source.serial in cut.near for source in beside):
-            return Role.SHIFT
+    if value.op in optable.SUMS and (role := _role_in_sum(cut, operand, value, others, after)):
+        return role
     if value.op in optable.SCALINGS and others:
         return Role.FACTOR if goes_on else Role.LOSS_WEIGHT
     if value.op in _MIXERS and others:
@@ -169,6 +175,20 @@ def _role(
     if has_weights(value) or not others:
         return Role.INPUT
     return Role.FACTOR if value.op in optable.PRODUCTS else Role.OTHER
+
+
+def _role_in_sum(
+    cut: Cut, operand: Value, value: Value, others: list[Value], after: list[Value]
+) -> Role | None:
+    """None if it is merely added."""
+    if value.op == "sub" and any(takes_size(each) for each in after):
+        return Role.TARGET
+    beside = others + [
+        source for each in after if each.op in optable.SUMS for source in each.inputs
+    ]
+    if _may_offset(cut, operand, value) and any(source.serial in cut.near for source in beside):
+        return Role.SHIFT
+    return None
 
 
 def takes_size(value: Value) -> bool:

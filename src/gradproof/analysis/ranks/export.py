@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.nan_origins import origin_of
 from gradproof.analysis.evidence.places import at
@@ -37,11 +39,7 @@ def replica_of(analysis: Analysis) -> Replica | None:
         weights,
         list(places),
         [Stepper(at(s.site), [index[f] for f in s.leaves], s.looks) for s in all_series],
-        [
-            Suspect(kind, at(site), s.first, s.last, [index[f] for f in leaves if f in index])
-            for (kind, site), s in replication.suspects.items()
-            for leaves in [trace.each(s.leaves)]
-        ],
+        list(_suspects(analysis, index)),
         replication.is_sharded,
         bool(groups) or replication.is_sharded or replication.talks,
         _nan_distance(next(iter(trace.non_finite.values()), None)),
@@ -58,6 +56,12 @@ def _groups(wrappers: list[Wrapper], is_settled: bool) -> list[Group]:
         flags = wrapper.has_own_hook, wrapper.has_uneven_inputs, later
         groups.append(Group(key, at(wrapper.site), *flags))
     return groups
+
+
+def _suspects(analysis: Analysis, index: dict[Leaf, int]) -> Iterator[Suspect]:
+    for (kind, site), seen in analysis.trace.replication.suspects.items():
+        weights = [index[leaf] for leaf in analysis.trace.each(seen.leaves) if leaf in index]
+        yield Suspect(kind, at(site), seen.first, seen.last, weights)
 
 
 def _made(leaf: Leaf, series: Series) -> Location:

@@ -90,12 +90,17 @@ def _nothing_trainable(analysis: Analysis) -> Iterator[Claim]:
     is_idle = analysis.stepped and all(
         not each.latest.trainable and each.latest.count > 1 for each in analysis.stepped
     )
-    if not held or not (has_failed or is_idle):
-        return
+    if held and (has_failed or is_idle):
+        yield _all_frozen(analysis, optimizers, leaves, held)
+
+
+def _all_frozen(
+    analysis: Analysis, optimizers: list[Optimizer], leaves: int, held: list[Leaf]
+) -> Claim:
     frozen = max(filter(None, (leaf.frozen for leaf in held)), key=lambda m: m.step, default=None)
     site = (frozen and frozen.site) or optimizers[0].made
-    site = site or (optimizers[0].steps or trace.failed_backward)[0].site
-    yield Claim(
+    site = site or (optimizers[0].steps or analysis.trace.failed_backward)[0].site
+    return Claim(
         "error",
         at(site),
         "nothing that the optimizer holds requires a gradient",
@@ -164,29 +169,39 @@ def _unmoved(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
             "keep the weights in float32, and compute under torch.autocast",
         )
     elif fed and still == fed:
-        has_converged = any(leaf.has_moved for leaf in fed)
-        is_sure = analysis.is_settled or (optimizer.is_builtin and not is_warming_up)
-        yield _at_step(
-            optimizer,
-            "error" if is_sure and not has_converged else "note",
-            bits(still),
-            f"{count(optimizer.count, 'step')} moved no weight",
-            f"is given gradients, and a rate of {optimizer.rates[1]:g}",
-            "raise the rate, or the scale of the loss"
-            if optimizer.is_builtin
-            else "let step() change the parameters in place: p.sub_(update) under torch.no_grad()",
-        )
+        yield _stood_still(analysis, optimizer, still, is_warming_up)
     elif vanished := [leaf for leaf in still if len(leaf.shape) > 1 and not leaf.has_moved]:
-        yield Claim(
-            "note",
-            at(vanished[0].made or optimizer.latest.site),
-            "a gradient too small to change any weight",
-            "the gradient has vanished by the time that it gets here",
-            "add skip connections or normalisation, or use activations that don't saturate",
-            leaves=bits(vanished),
-            verb="get",
-            details=[f"its norm is {_size(vanished[0]):.1e}, and the largest is {largest:.1e}"],
-        )
+        yield _vanished(optimizer, vanished, largest)
+
+
+def _stood_still(
+    analysis: Analysis, optimizer: Optimizer, still: list[Leaf], is_warming_up: bool
+) -> Claim:
+    has_converged = any(leaf.has_moved for leaf in still)
+    is_sure = analysis.is_settled or (optimizer.is_builtin and not is_warming_up)
+    return _at_step(
+        optimizer,
+        "error" if is_sure and not has_converged else "note",
+        bits(still),
+        f"{count(optimizer.count, 'step')} moved no weight",
+        f"is given gradients, and a rate of {optimizer.rates[1]:g}",
+        "raise the rate, or the scale of the loss"
+        if optimizer.is_builtin
+        else "let step() change the parameters in place: p.sub_(update) under torch.no_grad()",
+    )
+
+
+def _vanished(optimizer: Optimizer, vanished: list[Leaf], largest: float) -> Claim:
+    return Claim(
+        "note",
+        at(vanished[0].made or optimizer.latest.site),
+        "a gradient too small to change any weight",
+        "the gradient has vanished by the time that it gets here",
+        "add skip connections or normalisation, or use activations that don't saturate",
+        leaves=bits(vanished),
+        verb="get",
+        details=[f"its norm is {_size(vanished[0]):.1e}, and the largest is {largest:.1e}"],
+    )
 
 
 def _size(leaf: Leaf) -> float:

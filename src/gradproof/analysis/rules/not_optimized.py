@@ -127,7 +127,12 @@ def _reason(analysis: Analysis, leaf: Leaf) -> tuple[str, object] | None:
     if leaf.times_recreated and leaf.backwards <= 1:
         is_layer = leaf.is_parameter and not leaf.loaded and not leaf.grad_read
         return ("rebuilt", leaf.made and leaf.made.instruction) if is_layer and leaf.made else None
-    if (computed := trace.long_lived.get(leaf.bit)) is not None:
+    return _why_missed(analysis, leaf)
+
+
+def _why_missed(analysis: Analysis, leaf: Leaf) -> tuple[str, object] | None:
+    """The reason for a leaf that lasts from step to step, while others train."""
+    if (computed := analysis.trace.long_lived.get(leaf.bit)) is not None:
         if leaf.unregistered_attribute or (leaf.made and leaf.model is None):
             return "non-leaf", computed.site.instruction
     if not leaf.is_parameter and not _is_weight(analysis, leaf):

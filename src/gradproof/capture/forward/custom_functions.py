@@ -40,31 +40,53 @@ def applied(recorder: Recorder, call: Call, function: type, result: Any) -> None
         value.function = function.__name__
         if not value.scalar and any(source.scalar and source.in_graph for source in call.inputs):
             recorder.losses.scalar(value, call.frame)  # a loss that rides on another tensor
-        if runs_callable:  # a checkpoint, which reaches its parameters in its own backward
-            value.leaves |= leaves_of(cut for cut in fresh if cut.kind is CutKind.NO_GRAD)
-            note = "gradients inside reentrant checkpoints: only their parameters were checked"
-            recorder.trace.unobserved[note] = None
-            _follow_leaks(recorder, call, value, fresh)
-            recorder.checkpoints.left(live[0], value)
-        closed_over = ~leaves_of(call.inputs)
-        unexplained = tuple(
-            cut._replace(doubtful=True, leaves=cut.leaves if runs_callable else leaves)
-            for cut in fresh
-            if (leaves := cut.leaves & closed_over) or runs_callable
-            if not (runs_callable and cut.kind in (CutKind.NO_GRAD, CutKind.LEAKED))
-        )
-        if unexplained:
-            value.cuts = merge_cuts(value.cuts, unexplained)
+        if runs_callable:
+            _checkpointed(recorder, call, value, live[0], fresh)
+        elif fresh:
+            _keep_closure_cuts(call, value, fresh)
     elif fresh and torch.is_grad_enabled():
-        site = recorder.sites.deep(call.frame)
-        moved = tuple(
-            cut._replace(site=site, kind=CutKind.FUNCTION, op=function.__name__)
-            if cut.kind is CutKind.NO_GRAD
-            else cut
-            for cut in inner_cuts
-        )
-        for value in inside:
-            value.cuts = merge_cuts(moved[:1], moved)
+        _blame_function(recorder, call, function, inside, inner_cuts)
+
+
+def _checkpointed(
+    recorder: Recorder, call: Call, value: Value, output: torch.Tensor, fresh: tuple[Cut, ...]
+) -> None:
+    """A reentrant checkpoint reaches its parameters in its own backward."""
+    value.leaves |= leaves_of(cut for cut in fresh if cut.kind is CutKind.NO_GRAD)
+    note = "gradients inside reentrant checkpoints: only their parameters were checked"
+    recorder.trace.unobserved[note] = None
+    _follow_leaks(recorder, call, value, fresh)
+    recorder.checkpoints.left(output, value)
+    explained = (CutKind.NO_GRAD, CutKind.LEAKED)
+    if doubts := tuple(cut._replace(doubtful=True) for cut in fresh if cut.kind not in explained):
+        value.cuts = merge_cuts(value.cuts, doubts)
+
+
+def _keep_closure_cuts(call: Call, value: Value, fresh: tuple[Cut, ...]) -> None:
+    """The function's own backward serves its inputs, and no leaf that it got in another way."""
+    closed_over = ~leaves_of(call.inputs)
+    doubts = tuple(
+        cut._replace(doubtful=True, leaves=leaves)
+        for cut in fresh
+        if (leaves := cut.leaves & closed_over)
+    )
+    if doubts:
+        value.cuts = merge_cuts(value.cuts, doubts)
+
+
+def _blame_function(
+    recorder: Recorder, call: Call, function: type, outputs: list[Value], cuts: tuple[Cut, ...]
+) -> None:
+    """No output has a history. That grad mode was off inside is the doing of the call."""
+    site = recorder.sites.deep(call.frame)
+    moved = tuple(
+        cut._replace(site=site, kind=CutKind.FUNCTION, op=function.__name__)
+        if cut.kind is CutKind.NO_GRAD
+        else cut
+        for cut in cuts
+    )
+    for value in outputs:
+        value.cuts = merge_cuts(moved[:1], moved)
 
 
 def _replicated(recorder: Recorder, call: Call, copies: list[torch.Tensor]) -> None:

@@ -162,9 +162,12 @@ class _Split:
         self._check()
         self._scale = 1.0  # a GradScaler's
         self._weights: dict[Value, tuple[Any, Any, Any]] = {}  # edges, theirs, the adder's own
-        adders = {summand.adder for summands in terms.values() for summand in summands}
+        self._add_hooks()
+
+    def _add_hooks(self) -> None:
+        adders = {summand.adder for summands in self.terms.values() for summand in summands}
         for node in self._nodes:
-            value = node.metadata.get(registry.stamp)
+            value = node.metadata.get(self._registry.stamp)
             if value is not None and value in adders:
                 self.hooks.add(node.register_hook, functools.partial(self._weigh, node, value))
             elif value is not None and value.op == "mul" and value.site.within("/grad_scaler.py"):

@@ -58,18 +58,7 @@ class Names:
         return [item for _, item in found if isinstance(item, torch.optim.Optimizer)]
 
     def add(self, modules: list[tuple[str, Module]], site: Site) -> None:
-        unique: dict[int, tuple[str, Module]] = {}
-        for name, module in modules:
-            if "_modules" in vars(module):  # else it is still being built
-                module = private.unwrap_module(module)
-                unique.setdefault(id(module), (name, module))
-        inside: dict[int, list[tuple[str, Module]]] = {}
-        inner: set[int] = set()
-        for key, (_, module) in unique.items():
-            if key not in inner:
-                inside[key] = list(module.named_modules())
-                inner.update(id(child) for _, child in inside[key][1:])
-        outermost = [pair for key, pair in unique.items() if key not in inner]
+        outermost, inside = _outermost(modules)
         # A module in a plain list belongs to the list's owner, whatever else refers to it.
         hidden = {id(module): list(_hidden(inside[id(module)])) for _, module in outermost}
         listed = {id(item) for items in hidden.values() for _, _, item in items}
@@ -168,6 +157,24 @@ def _is_third_party(module_name: str) -> bool:
 
 def _is_inside(path: str, outer: str) -> bool:
     return not outer or f"{path}.".startswith(f"{outer}.")
+
+
+def _outermost(
+    modules: list[tuple[str, Module]],
+) -> tuple[list[tuple[str, Module]], dict[int, list[tuple[str, Module]]]]:
+    """Those that are not part of another, each once, and by `id` the modules inside them."""
+    unique: dict[int, tuple[str, Module]] = {}
+    for name, module in modules:
+        if "_modules" in vars(module):  # else it is still being built
+            module = private.unwrap_module(module)
+            unique.setdefault(id(module), (name, module))
+    inside: dict[int, list[tuple[str, Module]]] = {}
+    inner: set[int] = set()
+    for key, (_, module) in unique.items():
+        if key not in inner:
+            inside[key] = list(module.named_modules())
+            inner.update(id(child) for _, child in inside[key][1:])
+    return [pair for key, pair in unique.items() if key not in inner], inside
 
 
 def _hidden(modules: list[tuple[str, Module]]) -> Iterator[tuple[str, str, Any]]:
