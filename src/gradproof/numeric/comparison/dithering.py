@@ -76,7 +76,7 @@ class Dithering:
             )
         if not all(floats.resemble(v, pair.native.f) for v in (native.f, native.g, best.f, best.g)):
             raise Failed("a result changes its shape, or stops being finite")
-        for name, tally in self._tallies.items():
+        for tally in self._tallies.values():
             tally.add(best, native)
 
     def _dither(self, seed: int) -> Adjust:

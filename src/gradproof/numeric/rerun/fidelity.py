@@ -60,12 +60,13 @@ def _unexplained(subject: Rerunner, native: Values, precise: Values, rerun: Reru
     def excess() -> str | None:
         return next((path for path in precise if drifts[path] > allowed[path]), None)
 
-    for seed, keep in enumerate((bits, bits, bits - 1, bits - 2, bits - 3)):
+    # A seed also nudges the inputs and weights, which is slow for a large model.
+    for seed, lost in ((0, 3), (0, 0), (1, 0), (2, 1), (3, 2), (4, 3)):
         if excess() is None:
             break
         with suppress(Failed):
-            adjust = nudging(keep - 1, seed) if seed else None
-            rough = rerun(torch.float64, bits=keep, adjust=adjust)
+            adjust = nudging(bits - lost - 1, seed) if seed else None
+            rough = rerun(torch.float64, bits=bits - lost, adjust=adjust)
             for path in precise if floats.same_shapes(rough, precise) else ():
                 allowed[path] = max(allowed[path], 16 * _distance(rough[path], precise[path]))
     return excess()

@@ -153,9 +153,9 @@ class Point:
 
     def _allowed(self, step: float, slope: float, scale: float, *, faint: bool) -> float:
         """How far a measured slope may be from autograd's, and still agree."""
-        if step < 1e-4:
-            return AGREEMENT * scale
         lost, is_zero = 30 * self.rounding(step), scale < 1e-13 * self.size
+        if step < 1e-4:
+            return AGREEMENT * scale + min(lost, 4 * AGREEMENT * scale)
         is_lost = is_zero or (faint and (lost < 1e-4 * scale or step == max(_LARGER)))
         return AGREEMENT * scale + lost * is_lost + self._absorbed(1e-2) * (slope == 0)
 

@@ -261,6 +261,8 @@ class Check:
 
     def _recurs(self, gap: float, step: float) -> bool:
         """Among many kinks, two long steps may err alike. A true factor is in a shorter one too."""
+        if step < self._first_step:  # Rounding would absorb a shorter one.
+            return True
         slopes = [trial.inner for trial in self._sample(step / _RATIO, 12)]
         found, noise = _excess(slopes) if slopes else (gap, 0.0)
         return abs(found - gap) <= abs(gap) / 3 + 3 * noise
