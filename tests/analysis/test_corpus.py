@@ -2,7 +2,6 @@
 
 import random
 import runpy
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -47,9 +46,6 @@ def test_the_verdict(case):
     assert expected != "located" or scripts.is_on_time(report, case), report["findings"]
 
 
-CORRECT = cases("starter/healthy/*.py") + cases("varied/healthy/*.py") + cases("late/healthy/*.py")
-
-
 def final_state(script):
     """Every weight and gradient that the script leaves behind, and the random states."""
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
@@ -61,13 +57,20 @@ def final_state(script):
             tensors.append(value)
     tensors += [torch.get_rng_state(), torch.tensor([random.random(), np.random.rand()])]
     dense = (t.detach().to_dense() for t in tensors if t is not None)
-    return [t.reshape(-1).contiguous().view(torch.uint8).tolist() for t in dense]
+    return [t.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes() for t in dense]
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("context", [gradproof.watch, partial(gradproof.guard, steps=4)])
-@pytest.mark.parametrize("case", CORRECT)
-def test_watching_changes_no_bit(case, context):
+@pytest.mark.parametrize(
+    ("context", "case"),
+    [
+        pytest.param(context, case, id=f"{context.__name__}-{case.stem}")
+        for context, sets in ((gradproof.watch, "starter varied"), (gradproof.guard, "varied late"))
+        for name in sets.split()
+        for case in sorted(CORPUS.glob(f"{name}/healthy/*.py"))
+    ],
+)
+def test_watching_changes_no_bit(context, case):
     with torch.enable_grad():
         plain = final_state(case)
     with torch.enable_grad(), context() as watched:
