@@ -25,6 +25,7 @@ class Evidence:
     def __init__(self, graph: Graph, roots: int, step: int) -> None:
         self.shape, self.step, self._roots = graph.shape, step, roots
         self.accumulates = True
+        self.is_harmless = False  # its gradients were seen to be finite, although its loss is not
         self.losses: list[float | None] = []
         self._seen: list[Sighting] = []
         # For each gradient that left a risky node: that node, the next, and `Reading`'s remainder.
@@ -74,7 +75,7 @@ class Evidence:
         ]
         lows, highs = readings.now(self._lows), readings.now(self._highs)
         found = makers.find(backward, edges, lows, highs, spoiled or backward.reached, since=0)
-        found.leaves = spoiled or (backward.reached if found.maker else 0)
+        found.leaves = spoiled or (backward.reached if found.maker and not self.is_harmless else 0)
         found.step, found.last_at, found.is_retold = self.step, backward.serial, True
         labels.owed = [
             (value, keys)

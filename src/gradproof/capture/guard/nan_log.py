@@ -52,11 +52,15 @@ class NanLog:
         elif not (self._last_step or self.spoiled) and self._passes:
             self.weigh(list(self._trace.each(self._passes[-1].shape.reached)))
 
-    def after_backward(self, evidence: Evidence, losses: list[Any]) -> None:
+    def after_backward(self, evidence: Evidence, losses: list[Any], is_lost: bool) -> None:
         def keep(losses: list[float | None]) -> None:
             evidence.losses = losses
             self._passes.append(evidence)
 
+        if is_lost:  # before the program can repair the gradients, or clear them
+            leaves = [leaf for _, leaf in evidence.shape.leaves]
+            norms = readings.now(stats.norms(self._recorder.gradients.grads(leaves)))
+            evidence.is_harmless = not not_finite(leaves, norms)
         self._recorder.readings.later(keep, losses)
         self._since_step += 1
         if self._since_step == max(_IDLE_PASSES, 4 * self._longest_run) and self._last_step:

@@ -47,6 +47,7 @@ class QuietPass:
         if is_lost:
             lookout.nans.weigh_all()
             graph = lookout.shapes.walk(roots, site)
+        self._is_lost = is_lost
         lookout.notice(graph.shape)
         step = self._recorder.trace.step_of(graph.shape.reached)
         self._evidence = evidence = Evidence(graph, len(roots), step)
@@ -68,7 +69,7 @@ class QuietPass:
             trace.last_backward = trace.tick()
         if not keeps_graph:
             lookout.freed = private.next_sequence_number(), self._site
-        lookout.nans.after_backward(self._evidence, self._losses)
+        lookout.nans.after_backward(self._evidence, self._losses, self._is_lost)
 
     def fail(self, error: BaseException) -> None:
         """Keep what explains an error that the engine raised."""
