@@ -27,12 +27,12 @@ def test_an_operation_without_a_derivative(expression):
 
 @pytest.mark.parametrize(
     "expression",
-    [
+    loops.first_is_quick(
         "torch.cdist(h, torch.eye(4), p=1)",
         "F.scaled_dot_product_attention(*[h[None, None]] * 3)[0, 0]",
         "F.hardsigmoid(h)",
         "F.embedding_bag(torch.eye(8).long(), h)",
-    ],
+    ),
 )
 def test_an_operation_without_a_second_derivative(expression):
     loops.check(f"""
@@ -113,12 +113,12 @@ FREED = "  # fault: freed-graph"
 
 @pytest.mark.parametrize(
     "lines",
-    [
+    loops.first_is_quick(
         f"@functools.cache{FREED}\ndef table():\n return scale.sin()",
         f"def table():\n if not kept:\n  t = scale.sin()\n  kept[0] = t{FREED}\n return kept[0]",
         f"def table():\n global kept\n if not len(kept): kept = scale.sin(){FREED}\n return kept",
         f"def table():\n return kept[0] if kept else kept.setdefault(0, scale.sin()){FREED}",
-    ],
+    ),
 )
 def test_the_cache_that_keeps_a_graph(lines):
     before = "import functools\nkept = {}\nscale = body.scale = nn.Parameter(torch.ones(4))\n"

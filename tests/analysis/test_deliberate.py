@@ -19,7 +19,7 @@ OPTIONAL = """
 
 @pytest.mark.parametrize(
     "line",
-    [
+    loops.first_is_quick(
         "if self.use_norm: x = self.norm(x)",
         "x = self.norm(x) if self.use_norm else x",
         "x = (self.norm if self.use_norm else nn.Identity())(x)",
@@ -28,7 +28,7 @@ OPTIONAL = """
         "if self.use_norm: x = self.norm.forward(x)",
         "if self.use_norm: x = torch.utils.checkpoint.checkpoint(self.norm, x)",
         "if not self.use_norm: return x\n            x = self.norm(x)",
-    ],
+    ),
 )
 def test_a_layer_that_a_flag_switches_off(line):
     loops.check(before=OPTIONAL.format(line=line, mark=""))
@@ -46,12 +46,12 @@ def test_a_layer_that_nothing_would_call(line):
 
 @pytest.mark.parametrize(
     "total",
-    [
+    loops.first_is_quick(
         "(column + flat).mean()",
         "-(0.5 * (flat - column)).mean()",
         "(column + flat + column.abs()).mean(1).mean()",
         "torch.mean(torch.add(column, flat) / 2)",
-    ],
+    ),
 )
 def test_a_column_plus_a_flat_vector_that_is_only_averaged(total):
     loops.check(f"column, flat = (model(x) - y) ** 2, body(x).square().sum(1)\nloss = {total}")
@@ -116,11 +116,11 @@ def test_a_nan_in_a_line_search_that_backs_off():
 
 @pytest.mark.parametrize(
     "assignment",
-    [
+    loops.first_is_quick(
         "model.mean.data = 0.9 * model.mean.data + 0.1 * h.mean(0).data",
         "model.mean.data.lerp_(h.mean(0).detach(), 0.1)",
         "with torch.no_grad(): model.mean.copy_(0.9 * model.mean + 0.1 * h.mean(0))",
-    ],
+    ),
 )
 @pytest.mark.parametrize("use", loops.first_is_quick("model.mean", "model.mean.detach()"))
 @pytest.mark.parametrize("held", loops.first_is_quick("model", "nn.Sequential(body, head)"))

@@ -78,13 +78,13 @@ def test_a_step_that_goes_round_the_scaler(optimizer):
 @each_optimizer
 @pytest.mark.parametrize(
     "second",
-    [
+    loops.first_is_quick(
         "model(-x).abs().mean().backward()  # fault: step-order",
         "scaler.scale(model(-x).abs().mean()).backward()",
         "(scaler.get_scale() * model(-x).abs().mean()).backward()",
         "model(-x).abs().mean().backward(scaler.scale(torch.ones(())))",
         "scaler.unscale_(optimizer); body.weight.abs().sum().backward()",
-    ],
+    ),
 )
 def test_a_second_backward(optimizer, second):
     scaled(optimizer, clip=second)

@@ -10,7 +10,7 @@ import scripts
 
 CORPUS = Path(__file__).parents[1] / "corpus"
 NAMES = sorted(path.relative_to(CORPUS).as_posix() for path in CORPUS.glob("*/*/*.py"))
-QUICK = random.Random(0).sample([n for n in NAMES if n.startswith(("starter", "twins"))], 12)
+QUICK = random.Random(0).sample([n for n in NAMES if n.startswith(("starter", "twins"))], 8)
 
 
 def verdict(folder, name, text, statement_lines):

@@ -14,12 +14,12 @@ SLOPE = """
 
 @pytest.mark.parametrize(
     "line",
-    [
+    loops.first_is_quick(
         "perplexity = loss.exp()",
         "total += loss * len(x)",
         "print(F.l1_loss(out, y).item())",
         "full = loss + F.l1_loss(out, y)\nloss = loss if step < 50 else full",
-    ],
+    ),
 )
 def test_a_number_beside_the_loss(line):
     loops.check(LOSS + line, "total = 0")
@@ -27,12 +27,12 @@ def test_a_number_beside_the_loss(line):
 
 @pytest.mark.parametrize(
     "line",
-    [
+    loops.first_is_quick(
         f"loss + F.l1_loss(out, y){DROPPED}",
         f"penalty = body.weight.abs().sum(){DROPPED}",
         f"full = loss + F.l1_loss(out, y){DROPPED}\nprint(full.item())",
         f"loss = loss + F.l1_loss(out, y){DROPPED}\nloss = F.huber_loss(out, y)",
-    ],
+    ),
 )
 def test_a_term_that_is_lost(line):
     loops.check(LOSS + line)
@@ -89,11 +89,11 @@ def test_clipping_between_backward_and_the_step(clip):
 @pytest.mark.parametrize("other", ["x", "x + 0.01 * torch.randn(8, 4)"])
 @pytest.mark.parametrize(
     "distance",
-    [
+    loops.first_is_quick(
         "F.mse_loss(h, target)",
         "(target - h).square().mean()",
         "F.kl_div(h.log_softmax(1), target.softmax(1), reduction='batchmean')",
-    ],
+    ),
 )
 def test_a_network_that_is_its_own_teacher(distance, other):
     forward = f"""
@@ -132,12 +132,12 @@ def test_the_distance_from_the_first_weights(copy, mark):
 
 @pytest.mark.parametrize(
     "term",
-    [
+    loops.first_is_quick(
         "(h - h.clamp(-50, 50)).square().mean()",
         "F.mse_loss(h, h.detach().clamp(-50, 50))",
         "F.mse_loss(h, h.clamp(-50, 50).detach())",
         "max(0, step - 50) * F.mse_loss(h, body(x).detach())",
-    ],
+    ),
 )
 def test_a_term_that_is_idle_so_far(term):
     loops.check(f"h = body(x)\nloss = F.mse_loss(head(h), y) + {term}")
