@@ -43,3 +43,19 @@ def test_the_verdict_is_the_same(script):
         prompt = verdict(script)
     with torch.enable_grad(), lagging():
         assert verdict(script) == prompt
+
+
+def test_it_steps_aside_while_a_cuda_graph_is_captured(monkeypatch):
+    for name in ("capture_begin", "capture_end"):
+        monkeypatch.setattr(torch.cuda.CUDAGraph, name, lambda graph: None)
+    run = Run()
+    with lagging() as device, gradproof.watch() as watched:
+        run.train(3)
+        torch.cuda.CUDAGraph.capture_begin(None)
+        begun = device.begun
+        run.train(1)
+        assert device.begun == begun and not torch.overrides._get_current_function_mode_stack()
+        torch.cuda.CUDAGraph.capture_end(None)
+        run.train(2)
+    assert (watched.report.status, watched.report.steps) == ("clean", 5)
+    assert watched.report.unobserved == ["the replays of CUDA graphs"]
