@@ -38,7 +38,6 @@ class Op:
         self.mutates = in_place or name in ("set_data", "set_requires_grad", "set_grad")
         self.mutates |= name in optable.COLLECTIVES
         self.metadata_only = name in optable.METADATA_ONLY
-        self.keeps_finite = name in optable.KEEPS_FINITE
         self.is_layer = name in optable.LAYERS
         self.escape = optable.ESCAPES.get(name)
         self.constructs = name in optable.CONSTRUCTORS
@@ -60,7 +59,7 @@ class Op:
             or self.escape
             or name == "get_grad"
             or self.writes_unasked
-            or name in optable.NORMALISERS
+            or name in optable.PAIRWISE
             or name in optable.CUT_KINDS
             or self.reads != slice(None)
         )

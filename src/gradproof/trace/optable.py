@@ -190,7 +190,7 @@ BROADCASTERS = SUMS | SCALINGS | LOSSES - {"cdist", "cosine_similarity"}
 KEEPS_SQUARE = ELEMENTWISE | REDUCTIONS | LOSSES | MAGNITUDES
 CASTS = _names("overflowing_cast detach data clone to float double contiguous type_as")
 ADDS_AXIS = _names("unsqueeze view reshape getitem t T transpose")
-SHAPE_RELEVANT = KEEPS_SQUARE | CASTS | ADDS_AXIS | _names("max min amax logsumexp")
+SHAPE_RELEVANT = KEEPS_SQUARE | CASTS | ADDS_AXIS | NORMALISERS | _names("max min amax logsumexp")
 
 # For the numeric checks, which run a function again on copies.
 NARROWING_CASTS = _names("float half bfloat16")

@@ -22,8 +22,10 @@ def follow(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> None:
-    """Set `value.axis_was_added` and `value.broadcasts`."""
+    """Set `value.constant_by_shape`, `value.axis_was_added` and `value.broadcasts`."""
     op = value.op
+    if op in optable.NORMALISERS and value.in_graph:
+        value.constant_by_shape = _normalises_one_element(op, tensors[0], args, kwargs)
     if op in optable.ADDS_AXIS or (kwargs and kwargs.get("keepdim")):
         if op != "getitem" or (type(args[1]) is tuple and any(i is None for i in args[1])):
             value.axis_was_added = True
@@ -89,11 +91,11 @@ def _square(
     return (found,)
 
 
-def normalises_one_element(
-    op: str, result: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+def _normalises_one_element(
+    op: str, tensor: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> bool:
     """Is this a softmax or a layer norm along an axis of size 1?"""
     if op == "layer_norm":
         return all(size == 1 for size in (args[1] if args[1:] else kwargs["normalized_shape"]))
     dim = args[1] if args[1:] else kwargs.get("dim")
-    return isinstance(dim, int) and result.dim() > 0 and result.size(dim) == 1
+    return isinstance(dim, int) and tensor.dim() > 0 and tensor.size(dim) == 1

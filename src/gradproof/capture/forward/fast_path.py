@@ -1,4 +1,4 @@
-"""A short cut for the usual operation: known tensors in, one tensor with a history out.
+"""A short cut for the usual operation: known tensors in, new tensors with a history out.
 
 It records exactly what `Recorder.record` would, in one function, because on small models most of
 the cost of watching is the number of Python calls per operation. A test compares the two.
@@ -19,7 +19,10 @@ from gradproof.capture.forward.recorder import DEEPEST_GRAPH, Recorder
 from gradproof.trace import optable
 from gradproof.trace.records import Cut, Value, merge_cuts
 
-_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_TENSOR = torch.Tensor
+_TENSORS = frozenset({_TENSOR, torch.nn.Parameter})
+_SCALARS = SCALARS | {slice, type(...)}
+_ITEMS = _TENSORS | _SCALARS  # what a list or a tuple among the arguments may hold
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -34,14 +37,19 @@ def record(
     """False, with nothing recorded, if the operation is not a usual one."""
     registry, writes = recorder.registry, recorder.writes
     entries = registry.entries
-    if not (op.is_usual and result.requires_grad and _is_grad_enabled()) or id(result) in entries:
+    outputs = result if type(result) is tuple else (result,)
+    for output in outputs:
+        if type(output) is not _TENSOR or not output.requires_grad or id(output) in entries:
+            return False
+    if not (outputs and _is_grad_enabled()):
         return False
 
     tensors, inputs, leaves, depth = [], [], 0, 0
     least, is_all_inner = DEEPEST_GRAPH, True
     cuts: tuple[Cut, ...] = ()
-    for argument in (*args, *kwargs.values()) if kwargs else args:
-        kind = type(argument)
+    pending = [*args, *kwargs.values()][::-1]
+    while pending:
+        kind = type(argument := pending.pop())
         if kind in _TENSORS:
             entry = entries.get(id(argument))
             if entry is None or entry.requires_grad != argument.requires_grad:
@@ -68,12 +76,14 @@ def record(
         elif kind is float:  # it may have come out of a tensor, or be NaN or inf
             if recorder.escapes.latest or argument - argument:
                 return False
-        elif kind in SCALARS or (kind is tuple and SCALARS.issuperset(map(type, argument))):
-            if op.takes_integers and recorder.escapes.latest:
-                return False
-        else:
+        elif op.takes_integers and recorder.escapes.latest:
             return False
+        elif kind not in _SCALARS:
+            if kind not in (tuple, list) or not _ITEMS.issuperset(map(type, argument)):
+                return False
+            pending += argument[::-1]
 
+    result = outputs[0]
     node, depth = result.grad_fn, depth + 1
     if node is None or depth > DEEPEST_GRAPH:
         return False
@@ -93,6 +103,10 @@ def record(
     else:
         node.metadata[registry.stamp] = value
     registry.bind(result, value)
+    for output in outputs[1:]:
+        registry.bind(output, value)
+        if (node := output.grad_fn) is not None:
+            registry.mark(node, value)
     return True
 
 

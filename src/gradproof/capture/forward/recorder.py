@@ -276,10 +276,6 @@ class Recorder:
                 self._use(source, call, value.depth)
             elif not source.in_graph:
                 self._constant_enters(source, tensor)
-        if value.op in optable.NORMALISERS:
-            value.constant_by_shape = broadcasts.normalises_one_element(
-                value.op, output, call.args, call.kwargs
-            )
         is_odd = any(map(_is_not_finite, (*call.args, *call.kwargs.values())))
         self.note_live(value, call.op, output, call.frame, is_odd)
 

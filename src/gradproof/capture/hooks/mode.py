@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
@@ -72,9 +71,9 @@ class Mode(TorchFunctionMode):
         except RuntimeError as error:
             context.safely(_failed, recorder, op, args, kwargs, frame, error)
             raise
-        try:  # with no subclass and no other mode, there is nobody to hide from
-            is_plain = not types and type(result) is torch.Tensor and not private.mode_count()
-            if is_plain and fast_path.record(recorder, op, args, kwargs, frame, result):
+        try:  # with no other mode, there is nobody to hide from
+            is_usual = op.is_usual and not private.mode_count()
+            if is_usual and fast_path.record(recorder, op, args, kwargs, frame, result):
                 return result
         except Exception as error:
             context.abort(error)
