@@ -7,10 +7,10 @@ demo: .venv/installed  ## Check a faulty script, then its fix
 	$(BIN)/gradproof demo
 
 test: .venv/installed-dev  ## The quick tests
-	$(BIN)/pytest -q -n auto --dist loadfile
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 test-all: .venv/installed-dev  ## The slow ones too: every architecture, op_db, real models
-	$(BIN)/pytest -q -n auto --dist loadfile -m ""
+	$(BIN)/pytest -q -n auto --dist worksteal -m ""
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
