@@ -80,7 +80,7 @@ def measures(term: Term) -> dict[str, str]:
     return {
         "value": wording.figure(term.value, ".4g"),
         "gradient": wording.size(term.gradient_norm),
-        "cosine": wording.figure(term.cosine, "+.2f"),
+        "cosine": wording.figure(term.cosine, "+z.2f"),
     }
 
 
