@@ -15,7 +15,7 @@ from gradproof.capture.hooks.compiled import Compiled
 from gradproof.capture.hooks.context import Context, Hook
 from gradproof.capture.hooks.derivatives import Derivatives
 from gradproof.capture.hooks.mode import Mode
-from gradproof.capture.hooks.optimizers import StepHooks
+from gradproof.capture.hooks.optimizers import AroundSteps, StepHooks
 from gradproof.capture.hooks.recomputation import Recomputation
 from gradproof.capture.hooks.terms import TermMeter
 from gradproof.capture.ranks.data_parallel import DataParallel
@@ -40,13 +40,15 @@ class Session:
         self._on_abort = on_abort
         self.context = context = Context(self.trace, self._progressed, self._abort)
         self._mode = context.mode = Mode(context)
-        steps = StepHooks(context, [])
+        steps = StepHooks(context)
         self.derivatives = Derivatives(context)
         replicas = DataParallel(context)
-        context.patches = [Looks(context, replicas)]  # before `steps`, which may end the watch
-        context.patches += [*wrappers.patches(context, steps, self.derivatives), steps]
+        looks = Looks(context, replicas)
         self._while_asleep = WhileAsleep(context)
-        context.patches += [
+        context.patches = [
+            AroundSteps(looks.before, looks.after),  # before `steps`, which may end the watch
+            *wrappers.patches(context, steps, self.derivatives),
+            AroundSteps(steps.before, steps.after),
             self._while_asleep,
             *stand_ins.patches(context),
             *mixed_precision.patches(context, steps),

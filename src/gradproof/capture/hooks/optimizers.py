@@ -21,6 +21,23 @@ from gradproof.capture.state.steps import RunningStep
 from gradproof.source.frames import frames
 
 
+class AroundSteps:
+    """Two functions to call before and after every optimizer's step."""
+
+    def __init__(self, before: Callable[..., Any], after: Callable[..., None]) -> None:
+        self._before, self._after = before, after
+        self._handles: list[Any] = []
+
+    def apply(self) -> None:
+        if not self._handles:
+            self._handles.append(register_optimizer_step_pre_hook(self._before))
+            self._handles.append(register_optimizer_step_post_hook(self._after))
+
+    def undo(self) -> None:
+        while self._handles:
+            private.remove_step_hook(self._handles.pop())
+
+
 @dataclass
 class _Running:
     """A step between its two hooks."""
@@ -33,19 +50,9 @@ class _Running:
 class StepHooks(threading.local):
     """Thread-local, because each thread has its own step in progress."""
 
-    def __init__(self, context: Context, handles: list[Any]) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._handles = handles
         self._running: _Running | None = None
-
-    def apply(self) -> None:
-        if not self._handles:
-            self._handles.append(register_optimizer_step_pre_hook(self._before))
-            self._handles.append(register_optimizer_step_post_hook(self._after))
-
-    def undo(self) -> None:
-        while self._handles:
-            private.remove_step_hook(self._handles.pop())
 
     def recover(self) -> None:
         """Carry on watching if a step raised, and so never reached its second hook."""
@@ -54,7 +61,7 @@ class StepHooks(threading.local):
             self._running = None
             self._context.resume(running.had_mode)
 
-    def _before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    def before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         context = self._context
         if torch.compiler.is_compiling() or not context.active:
             return None
@@ -98,7 +105,7 @@ class StepHooks(threading.local):
 
         return watched_closure
 
-    def _after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    def after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
             return
         running, context = self._running, self._context

@@ -10,12 +10,8 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from gradproof._torch import distributed, private, stats
+from gradproof._torch import distributed, stats
 from gradproof.capture.hooks.context import Context
 from gradproof.capture.ranks.data_parallel import DataParallel
 from gradproof.capture.state.steps import parameters_of, rates_of
@@ -47,23 +43,13 @@ class Looks:
     def __init__(self, context: Context, wrappers: DataParallel) -> None:
         self._context, self._wrappers = context, wrappers
         self._replication = context.trace.replication
-        self._handles: list[Any] = []
         self._running: _Running | None = None
 
-    def apply(self) -> None:
-        if not self._handles:
-            self._handles.append(register_optimizer_step_pre_hook(self._before))
-            self._handles.append(register_optimizer_step_post_hook(self._after))
-
-    def undo(self) -> None:
-        while self._handles:
-            private.remove_step_hook(self._handles.pop())
-
-    def _before(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def before(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not torch.compiler.is_compiling() and distributed.is_one_of_many():
             self._context.safely(self._begin, optimizer, sys._getframe(1))
 
-    def _after(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def after(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if torch.compiler.is_compiling():
             return
         running = self._running
