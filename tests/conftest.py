@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from shell import Result
@@ -22,6 +23,13 @@ def jit():
 def plain_environment(monkeypatch):
     for name in ("FORCE_COLOR", "NO_COLOR", "COLUMNS", "GITHUB_WORKSPACE"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate remembers that it ran as one process, and forked ranks would inherit that."""
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture

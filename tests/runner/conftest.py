@@ -1,3 +1,5 @@
+import time
+
 import pytest
 from projects import Project
 
@@ -6,4 +8,6 @@ from projects import Project
 def project(tmp_path):
     made = Project(tmp_path.resolve())
     yield made
+    if made.processes():  # one that has just been killed takes a moment to go
+        time.sleep(1)
     assert made.processes() == []
