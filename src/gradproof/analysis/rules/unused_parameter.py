@@ -44,6 +44,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from operator import is_
 
 from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
@@ -57,6 +58,7 @@ from gradproof.source.sites import Instruction, Site
 from gradproof.trace.training import Leaf, bits, union
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_Stacks = dict[Instruction, set[tuple[Instruction, ...]]]  # by their innermost line
 
 
 def find(analysis: Analysis) -> Iterator[Claim]:
@@ -67,7 +69,10 @@ def find(analysis: Analysis) -> Iterator[Claim]:
     if not analysis.stepped and not (trace.snippet or trace.ddp_error_site or trace.whole_script):
         return
     made = [leaf.made.stack for leaf in trace.each(analysis.has_gradient) if leaf.made]
-    shared = {stack[start:] for stack in made for start in range(len(stack))}
+    shared: _Stacks = {}
+    for stack in set(made):
+        for start, instruction in enumerate(stack):
+            shared.setdefault(instruction, set()).add(stack[start:])
     behind_cuts = union(leaves for _, leaves, _ in starving_cuts(analysis)) | teachers(analysis)
     groups: dict[object, list[Leaf]] = {}
     for leaf in trace.each((analysis.starved | analysis.stopped) & ~behind_cuts):
@@ -78,13 +83,16 @@ def find(analysis: Analysis) -> Iterator[Claim]:
         yield _claim(analysis, leaves, _definition(leaves[0], shared))
 
 
-def _definition(leaf: Leaf, shared: set[tuple[Instruction, ...]]) -> Instruction | None:
+def _definition(leaf: Leaf, shared: _Stacks) -> Instruction | None:
     """The outermost line that made the leaf, and made nothing that trains."""
     if leaf.made is None:
         return None
     stack = leaf.made.stack
-    own = [stack[start] for start in range(len(stack)) if stack[start:] not in shared]
-    return own[-1] if own else stack[0]
+    for start, instruction in enumerate(stack):
+        # A deep stack has lost its outer end, so two are compared only as far as both go.
+        if any(all(map(is_, stack[start:], other)) for other in shared.get(instruction, ())):
+            return stack[max(start - 1, 0)]
+    return stack[-1]
 
 
 def _claim(analysis: Analysis, leaves: list[Leaf], defined: Instruction | None) -> Claim:

@@ -15,6 +15,8 @@ from gradproof.trace.ledger import Norms
 from gradproof.trace.records import SpoiledWeights, Trace
 from gradproof.trace.training import Leaf, Optimizer, Step
 
+_FIRST_COUNT = 8  # steps; the elements that have moved are counted again each time that it doubles
+
 
 class Weights:
     """A norm that changes shows an update cheaply; a digest decides where it does not."""
@@ -57,6 +59,9 @@ class Weights:
         leaves = [leaf for leaf in leaves if leaf in self._known]
         weighed = partial(self._weighed, optimizer, step, leaves)
         self._readings.later(weighed, stats.norms(self._tensors(leaves)))
+        # The last look may come too late: a model that is local to a function is gone by then.
+        if optimizer.calls >= _FIRST_COUNT and optimizer.calls.bit_count() == 1:
+            self._count_moved([leaf for leaf in leaves if leaf in self._samples])
 
     def _weighed(self, optimizer: Optimizer, step: Step, leaves: list[Leaf], norms: Norms) -> None:
         spoiled = 0
@@ -87,7 +92,10 @@ class Weights:
     def catch_up(self) -> None:
         """Take a last look, before the trace is judged."""
         self.look_for_updates(list(self._digests))
-        for leaf, tensor in zip(self._samples, self._tensors(self._samples), strict=True):
+        self._count_moved(list(self._samples))
+
+    def _count_moved(self, leaves: list[Leaf]) -> None:
+        for leaf, tensor in zip(leaves, self._tensors(leaves), strict=True):
             before, had_gradient = self._samples[leaf]
             now = None if tensor is None else stats.sample(tensor)
             if now is not None and (now.shape, now.device) == (before.shape, before.device):
