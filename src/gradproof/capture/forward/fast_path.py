@@ -79,9 +79,11 @@ def record(
         elif op.takes_integers and recorder.escapes.latest:
             return False
         elif kind not in _SCALARS:
-            if kind not in (tuple, list) or not _ITEMS.issuperset(map(type, argument)):
+            kinds = set(map(type, argument)) if kind in (tuple, list) else {kind}
+            if not kinds <= _ITEMS:
                 return False
-            pending += argument[::-1]
+            if not kinds <= _SCALARS:  # a shape, or a long list of indices, needs no closer look
+                pending += argument[::-1]
 
     result = outputs[0]
     node, depth = result.grad_fn, depth + 1
