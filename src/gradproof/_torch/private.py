@@ -2,7 +2,7 @@
 
 The functions that watching needs are probed for. One that this version of PyTorch lacks is replaced
 by a harmless stand-in, and what it was needed for goes into `MISSING`, which each report lists as
-unobserved. Private attributes, and what only the numeric checks use, have no probe.
+unobserved. Private attributes have no probe.
 """
 
 from __future__ import annotations
@@ -13,15 +13,13 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 MISSING: list[str] = []
 FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -357,12 +355,6 @@ def _closed_over(function: Any) -> dict[str, Any]:
     return _closed_over(inner) if inner else found
 
 
-def run_node(node: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    """Call a custom backward without the engine, which refuses to run in some forks."""
-    found = node.apply(*gradients)
-    return tuple(found) if isinstance(found, tuple | list) else (found,)
-
-
 def leaf_of(node: Any) -> torch.Tensor | None:
     """The tensor whose `.grad` this node fills, if it is such a node."""
     return node.variable if type(node).__name__ == LEAF_NODE else None
@@ -383,36 +375,9 @@ def remove_step_hook(handle: Any) -> None:
 _NO_HOOK = slice  # takes a hook's three arguments, does nothing, and is not gradproof's code
 
 
-def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an ATen operator changes."""
-    return [
-        args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(operator._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
-
-
 def sequence_number(node: Any) -> int:
     """Grows along every path of a graph."""
     return node._sequence_nr()  # type: ignore[no-any-return]
-
-
-FUNCTION_ENTRY = "_backward_cls"  # `Function.apply` reads it just before it turns gradients off
-
-
-class DispatchMode(TorchDispatchMode):
-    """Sees each kernel below autograd. Subclasses implement `dispatch`."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The default imports all of torch.compile, which takes seconds.
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
-            return self.dispatch(op, args, kwargs or {})
-
-    def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
 
 
 @contextmanager
@@ -426,40 +391,6 @@ def unobserved() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
-
-
-def above_kernels() -> AbstractContextManager[object]:
-    """Hide calls from function modes, but not from autograd or dispatch modes."""
-    hidden: AbstractContextManager[object] = torch._C.DisableTorchFunction()
-    return hidden
-
-
-def is_higher_order(function: object) -> bool:
-    """Is this an operator like `cond`, which traces the functions that it is given?"""
-    return isinstance(function, torch._ops.HigherOrderOperator)
-
-
-def namespace_of(function: object) -> str | None:
-    """Such as `aten`, if this is an operator."""
-    if isinstance(function, torch._ops.OpOverloadPacket):
-        return str(function._qualified_op_name).partition("::")[0]
-    return function.namespace if isinstance(function, torch._ops.OpOverload) else None
-
-
-def version_kept(tensor: Tensor) -> AbstractContextManager[object]:
-    """Afterwards, autograd will not know that the tensor was written to meanwhile."""
-    if tensor.is_inference():
-        return contextlib.nullcontext()
-    return torch.autograd._unsafe_preserve_version_counter(tensor)  # type: ignore[attr-defined]
-
-
-def multiplies_in_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
-
-
-def op_name(op: Any) -> str:
-    """The name of a kernel without its namespace and overload, such as `add_`."""
-    return str(op.__name__).partition(".")[0]
 
 
 def layers(tensor: Tensor) -> list[Tensor]:
@@ -492,11 +423,6 @@ def gradients(
     )
     with unobserved():  # Some zero gradients are a special tensor that refuses arithmetic.
         return [g.clone() if g is not None and g._is_zerotensor() else g for g in found]
-
-
-def map_inputs(change: Callable[[Tensor], Tensor], inputs: Any) -> Any:
-    """Rebuild the containers that torch knows, with each tensor changed."""
-    return _pytree.tree_map_only(Tensor, change, inputs)
 
 
 def is_training(node: Any) -> bool:

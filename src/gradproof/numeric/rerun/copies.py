@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradproof._torch import private, trees
+from gradproof._torch import private, private_numeric, trees
 from gradproof.numeric import floats
 from gradproof.numeric.errors import Failed
 
@@ -82,7 +82,7 @@ class Copies:
         twin = self.of(original)
         memory, needs_gradient = original.data, original.requires_grad
         grad = original.grad if original.is_leaf else None
-        with private.version_kept(original):
+        with private_numeric.version_kept(original):
             try:
                 original.data = twin.detach()
                 if original.is_leaf:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._torch import private, trees
+from gradproof._torch import private_numeric, trees
 from gradproof.numeric import floats
 from gradproof.numeric.errors import Failed, call_theirs
 from gradproof.numeric.rerun import foreign
@@ -52,7 +52,7 @@ class NativeRun:
             self.coarsest = dtype.to_real()
 
 
-class Kernels(private.DispatchMode):
+class Kernels(private_numeric.DispatchMode):
     """Promotes what the function mode can't see, and rounds each result to `bits` if given.
 
     With all 53 bits nothing needs rounding, but what float64 absorbed whole is made to show.
@@ -64,7 +64,7 @@ class Kernels(private.DispatchMode):
         self.draws: list[Draw] = []
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = private.op_name(op).strip("_")
+        name = private_numeric.op_name(op).strip("_")
         if self.copies.dtype is None:
             self._take_note(op, name, args)
         if name == "lift_fresh":
@@ -83,7 +83,7 @@ class Kernels(private.DispatchMode):
             self.native_run.met_foreign_code(f"it calls the operator {op.name()}")
         if name in optable.MAY_USE_TF32 and args[0].is_cuda and args[0].dtype == torch.float32:
             is_cudnn = name in ("convolution", "cudnn_rnn")  # where it is the default
-            self.native_run.uses_tf32 |= is_cudnn or private.multiplies_in_tf32()
+            self.native_run.uses_tf32 |= is_cudnn or private_numeric.multiplies_in_tf32()
 
     def _run(self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name in optable.TYPED_DRAWS:
@@ -105,8 +105,8 @@ class Kernels(private.DispatchMode):
 
     def _rounded(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if self.bits == floats.BITS[torch.float64]:
-            return _unabsorbed(private.op_name(op).lstrip("_"), args, result)
-        if written := list(trees.tensors(private.written_by(op, args, kwargs))):
+            return _unabsorbed(private_numeric.op_name(op).lstrip("_"), args, result)
+        if written := list(trees.tensors(private_numeric.written_by(op, args, kwargs))):
             for tensor in written:
                 if (shortened := self._shorten(tensor)) is not tensor:
                     tensor.copy_(shortened)
@@ -139,7 +139,7 @@ class Kernels(private.DispatchMode):
 
     def _draw(self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Draw in the dtype that the function as written draws in, and promote the result."""
-        given, in_place = list(trees.tensors(args)), private.op_name(op).endswith("_")
+        given, in_place = list(trees.tensors(args)), private_numeric.op_name(op).endswith("_")
         if name == "normal" and given and not in_place:
             return self._normal(given, args, kwargs)
         size = given[0].shape if given else next(a for a in args if isinstance(a, list | tuple))
@@ -172,7 +172,7 @@ def _drawn_in(dtype: torch.dtype, op: Any, args: tuple[Any, ...], kwargs: dict[s
     if dtype.is_floating_point or dtype.is_complex:
         is_factory = next(trees.tensors(args), None) is None
         args = trees.replace(lambda t: t.to(dtype) if trees.is_float(t) else t, args)
-        if (is_factory or private.op_name(op).endswith("_like")) and "out" not in kwargs:
+        if (is_factory or private_numeric.op_name(op).endswith("_like")) and "out" not in kwargs:
             kwargs = {**kwargs, "dtype": dtype}
     return call_theirs(op, *args, **kwargs)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradproof._torch import private
+from gradproof._torch import private, private_numeric
 from gradproof._torch.patches import OnImport, Patch
 
 _PYTORCHS_OWN = {"aten", "prim", "prims", "profiler"}
@@ -18,7 +18,7 @@ _PYTORCHS_OWN = {"aten", "prim", "prims", "profiler"}
 
 def is_foreign_operator(function: Any) -> bool:
     """Is this an operator that somebody has registered through `torch.library` or in C++?"""
-    namespace = private.namespace_of(function)
+    namespace = private_numeric.namespace_of(function)
     return namespace is not None and namespace not in _PYTORCHS_OWN
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradproof._torch import operations, private, trees
+from gradproof._torch import operations, private, private_numeric, trees
 from gradproof.numeric import floats
 from gradproof.numeric.errors import Inconclusive, call_theirs
 from gradproof.numeric.rerun import finfo
@@ -140,7 +140,7 @@ class Calls(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", name)
-        if private.is_higher_order(func):
+        if private_numeric.is_higher_order(func):
             return self._branch(name, *args)
         call = Call(name, func, *trees.replace(self._substitute, (args, kwargs or {}), self._kinds))
         self.ran_backward |= name == "backward"

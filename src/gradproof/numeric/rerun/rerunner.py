@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._torch import private, trees
+from gradproof._torch import private, private_numeric, trees
 from gradproof._torch.patches import Patch
 from gradproof.numeric import floats
 from gradproof.numeric.errors import Failed, Inconclusive, call_theirs, their_errors_as_failed
@@ -203,7 +203,7 @@ class Rerunner:
                 stack.callback(patch.undo)
             with their_errors_as_failed(), run.watching(observers):
                 return enter(
-                    self.fn, private.map_inputs(lambda t: self._input(run, t), self.inputs)
+                    self.fn, private_numeric.map_inputs(lambda t: self._input(run, t), self.inputs)
                 )
 
     @property
@@ -248,7 +248,7 @@ class Rerunner:
             run.copies.use(twin)
             # The function may write to it, which a leaf would refuse. The compiler prefers leaves.
             is_plain &= not run.is_bare or id(tensor) in self.native_run.written
-            with private.above_kernels():
+            with private_numeric.above_kernels():
                 run.given[id(tensor)] = twin.clone() if is_plain else twin
         return run.given[id(tensor)]
 

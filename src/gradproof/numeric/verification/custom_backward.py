@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._torch import private, trees
+from gradproof._torch import private, private_numeric, trees
 from gradproof.numeric import floats
 from gradproof.numeric.errors import Failed, Inconclusive, call_theirs, their_errors_as_failed
 from gradproof.numeric.verification.own_precision import QUICK, Check, Outputs, Reading, Tensors
@@ -81,7 +81,7 @@ class FunctionCall:
         for path, weight in weights.items():
             seeds[int(path)] = weight.to(results[int(path)].dtype, copy=True)
         with self._user_code(None), torch.no_grad():
-            found = call_theirs(private.run_node, node, seeds)
+            found = call_theirs(private_numeric.run_node, node, seeds)
             return {
                 place: call_theirs(
                     found[place].detach().to_dense().sum_to_size, self.args[place].shape
@@ -267,7 +267,7 @@ class _Traits:
         return floats.wide(torch.zeros_like(self.given) if found is None else found)
 
 
-class _NoCollectives(private.DispatchMode):
+class _NoCollectives(private_numeric.DispatchMode):
     """The other ranks are not making this call, so a collective would wait for ever."""
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
