@@ -112,12 +112,22 @@ def _add_script(run: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--terms", action="store_true", help="measure each term of the loss, on the last step"
     )
+    group.add_argument(
+        "--trials",
+        action="store_true",
+        help="run again with one thing changed, to see why it doesn't learn",
+    )
     group = run.add_argument_group("fixing")
     group.add_argument(
         "--fix", action="store_true", help="make the mechanical edits that a second run proves"
     )
     group.add_argument(
         "--diff", action="store_true", help="print those edits as a patch, and change nothing"
+    )
+    group.add_argument(
+        "--unsafe-fixes",
+        action="store_true",
+        help="also make edits that remove a detach() or a no_grad",
     )
 
 
