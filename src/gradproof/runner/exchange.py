@@ -5,6 +5,7 @@ Files, unlike pipes, reach every descendant, and survive a script that closes it
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import json
 import os
@@ -12,7 +13,7 @@ import pickle
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 from gradproof.analysis.ranks.replica import Replica
 from gradproof.config import Settings
@@ -39,12 +40,37 @@ class Place:
         return cls(instruction.file, instruction.first_line, instruction.offset)
 
 
-@dataclass(frozen=True)
-class Probe:
-    """A run for `--prove`: log this many backward passes, with the value at `place` changed."""
+class Listener(Protocol):
+    """What an observer tells its process. Each call but `went_on` also sends the record."""
 
-    backwards: int
-    place: Place | None = None
+    def progressed(self, text: str) -> None:
+        """This process trains, and `text` says how far it is."""
+
+    def went_on(self) -> None:
+        """A guarded run has made another step after its first ones."""
+
+    def has_news(self) -> None:
+        """The record has changed."""
+
+    def has_seen_enough(self) -> None:
+        """The record is complete. In a short run, this call does not return."""
+
+
+class Observation(Protocol):
+    """An observer at work in one process."""
+
+    def finish(self, error: BaseException | None, is_abrupt: bool, is_alone: bool) -> None:
+        """The process ends before `has_seen_enough`: complete the record now."""
+
+
+class Observer(Protocol):
+    """Code of ours that runs in each process in place of the watcher.
+
+    It is pickled, and loaded before the script imports torch, so its module must not import torch.
+    """
+
+    def observe(self, plan: Plan, record: Record, listener: Listener) -> Observation:
+        """Called as soon as torch is imported, and again in each fork but a DataLoader's."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +86,8 @@ class Plan:
     terms: bool = False
     guard: bool = False  # only with `keep_going`
     fail_fast: bool = False  # only with `guard`
-    probe: Probe | None = None
+    observer: Observer | None = None
+    scratch: str | None = None  # a folder for the observer's files, which no undo touches
     sources: dict[str, bytes] = field(default_factory=dict)  # run in place of these files
 
 
@@ -70,15 +97,6 @@ class Doubt:
 
     place: Place
     finding: Finding
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What one backward pass of a `Probe` computed."""
-
-    losses: str
-    gradients: list[str]
-    nudged: bool
 
 
 @dataclass
@@ -107,7 +125,16 @@ class Record:
     is_parked: bool = False  # its buffers are flushed, and it waits to be killed
     replica: Replica | None = None  # to compare with the other ranks'
     doubts: list[Doubt] = field(default_factory=list)
-    readings: list[Reading] = field(default_factory=list)
+    packed_result: str = ""
+
+    @property
+    def result(self) -> Any:
+        """What an `Observer` hands back: anything picklable, as it was when it was assigned."""
+        return pickle.loads(base64.b64decode(self.packed_result)) if self.packed_result else None
+
+    @result.setter
+    def result(self, value: object) -> None:
+        self.packed_result = base64.b64encode(pickle.dumps(value)).decode()
 
     @property
     def trains(self) -> bool:

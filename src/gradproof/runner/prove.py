@@ -10,7 +10,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gradproof.report import Finding, Report
-from gradproof.runner.exchange import Place, Probe, Reading, Record
+from gradproof.runner.exchange import Place, Record
+from gradproof.runner.probe import Probe, Reading
 
 MOST_CUTS = 8  # each costs one run, after two plain ones
 
@@ -45,7 +46,7 @@ def prove(
     def rerun(place: Place | None) -> list[Reading]:
         progress(f"proving: run {next(runs)} of {len(candidates) + 2}")
         records = trial(Probe(report.backward_calls, place))
-        return [reading for record in records for reading in record.readings]
+        return [reading for record in records for reading in record.result or ()]
 
     plain = rerun(None)
     obstacle = _UNRUNNABLE if not plain else _UNREPEATABLE if plain != rerun(None) else None

@@ -18,6 +18,37 @@ from gradproof.runner.script import Command, Script
 _FOUND_EAGERLY = "it is inside compiled code, and was found by a second run with --eager"
 
 
+def run_trial(
+    target: Script | Command,
+    plan: Plan,
+    audience: Audience,
+    signalled: Callable[[], str | None] = lambda: None,
+    seconds: float = math.inf,
+    on_progress: Callable[[str], None] = lambda _: None,
+) -> Outcome:
+    """Run `target` silently until it has seen enough, stop it, and put its files back.
+
+    `signalled` gives the name of a signal that should end the run, once there is one.
+    `on_progress` gets each new text that the observer gives to `Listener.progressed`.
+    """
+    if interrupter := signalled():
+        return Outcome([], interruption=f"the run was interrupted by {interrupter}")
+    shown = ""
+
+    def is_over() -> bool:
+        nonlocal shown
+        if job.progress not in ("", shown):
+            on_progress(shown := job.progress)
+        return job.is_ready() or bool(signalled())
+
+    with Job(target, replace(plan, is_trial=True, keep_going=False)) as job:
+        is_in_time = job.wait(is_over, seconds)
+        job.stop()
+        for failure in job.undo_files().failures:
+            audience.warn(f"could not put back {failure}")
+        return Outcome.of(job, signalled() if is_in_time else "its time limit")
+
+
 class Trials:
     """`signalled` gives the name of the signal that ends them, once there is one."""
 
@@ -34,7 +65,7 @@ class Trials:
         self._patience = math.inf  # seconds for one, once the first run has shown what is usual
 
     def report(self, plan: Plan) -> Report:
-        outcome = self._run(plan)
+        outcome = self.run(plan)
         report = report_of([outcome], plan.settings)
         return plan.settings.apply(self.refine(report, outcome.records, plan))
 
@@ -45,26 +76,20 @@ class Trials:
         can_look = self._is_whole_job and not plan.keep_going
         if is_blind and can_look and any(map(_is_unlocated, report.findings)):
             self._audience.progress("looking inside compiled code: running again with --eager")
-            eager = self._run(replace(plan, eager=True))
+            eager = self.run(replace(plan, eager=True))
             report = _located(report, report_of([eager], plan.settings))
         if not plan.prove:
             return report
         return prove(
             report,
             records,
-            lambda probe: self._run(replace(plan, probe=probe)).records,
+            lambda probe: self.run(replace(plan, observer=probe)).records,
             self._audience.progress,
         )
 
-    def _run(self, plan: Plan) -> Outcome:
-        if interrupter := self._signalled():
-            return Outcome([], interruption=f"the run was interrupted by {interrupter}")
-        with Job(self._target, replace(plan, is_trial=True, keep_going=False)) as job:
-            is_in_time = job.wait(lambda: job.is_ready() or self._signalled(), self._patience)
-            job.stop()
-            for failure in job.undo_files().failures:
-                self._audience.warn(f"could not put back {failure}")
-            return Outcome.of(job, self._signalled() if is_in_time else "its time limit")
+    def run(self, plan: Plan) -> Outcome:
+        """A `run_trial` of the target, with a time limit once `refine` has seen a first run."""
+        return run_trial(self._target, plan, self._audience, self._signalled, self._patience)
 
 
 def _is_unlocated(finding: Finding) -> bool:

@@ -38,7 +38,9 @@ _NOT_THE_USERS = ("/proc/", "/sys/")
 class Writers:
     """The hooks of one process. Its forks inherit them."""
 
-    def __init__(self, originals: Originals, own_folder: str, *, undo_appends: bool) -> None:
+    def __init__(
+        self, originals: Originals, own_folder: tuple[str, ...], *, undo_appends: bool
+    ) -> None:
         self._originals, self._own_folder = originals, own_folder
         self._append = Change.EDIT if undo_appends else Change.APPEND
         self._thread = threading.local()
@@ -87,7 +89,7 @@ class Writers:
         return getattr(self._thread, "is_ours", False)
 
     def _before(self, change: Change, path: str | None) -> None:
-        if path is None or self._is_ours or path.startswith((*_NOT_THE_USERS, self._own_folder)):
+        if path is None or self._is_ours or path.startswith((*_NOT_THE_USERS, *self._own_folder)):
             return
         if "__pycache__" not in path and not _is_our_output(path):
             with self._unheard(), self._lock:

@@ -14,11 +14,11 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from gradproof._torch.patches import OnImport, Patch
 from gradproof.report import Report
-from gradproof.runner.exchange import VARIABLE, Exchange, Record
+from gradproof.runner.exchange import VARIABLE, Exchange, Observation, Record
 from gradproof.runner.files.originals import Originals
 from gradproof.runner.files.writers import Writers
 from gradproof.runner.inside import overlay
@@ -26,9 +26,6 @@ from gradproof.runner.inside.endings import Endings
 from gradproof.runner.inside.stopping import Stopper, flush_streams
 from gradproof.runner.placement import Placement, is_running
 from gradproof.source import files
-
-if TYPE_CHECKING:
-    from gradproof.runner.inside.observers import Probing, Watching
 
 WAKE = getattr(signal, "SIGURG", None)  # "look at your orders"; any other program ignores it
 _LONGEST_SAVE = 10.0  # seconds to wait for another thread that is writing a checkpoint
@@ -56,13 +53,14 @@ class Agent:
         self._plan, store, self._supervisor = exchange.instructions()
         self.endings = Endings(self._ending)
         originals = Originals(exchange.journal, store)
-        self._writers = Writers(originals, str(exchange.folder), undo_appends=self._plan.is_trial)
+        own = (str(exchange.folder), os.path.realpath(self._plan.scratch or exchange.folder))
+        self._writers = Writers(originals, own, undo_appends=self._plan.is_trial)
         self._begin()
 
     def _begin(self) -> None:
         self._record = Record(os.getpid(), os.getppid(), time.time())
         self._stopper = Stopper(self._parked, self._wait_to_be_killed)
-        self._observer: Watching | Probing | None = None
+        self._observer: Observation | None = None
         self._is_silent = False  # the command does not hear of this process
 
     def start(self) -> None:
@@ -148,6 +146,7 @@ class Agent:
         while self._writers.saving - {threading.get_ident()} and time.monotonic() < deadline:
             time.sleep(0.02)
         self._record.has_seen_enough = True
+        self._record.report = self._record.report or Report()  # an `Observer` need make none
         self.has_news()
         while not (self._plan.keep_going or self._exchange.was_given("go-on")):
             if self._exchange.was_given("stop") or not is_running(self._supervisor):
@@ -183,6 +182,7 @@ class Agent:
                 others = [each for each in self._exchange.records() if each.pid != record.pid]
                 is_alone = not any(each.trains and each.rank == record.rank for each in others)
                 self._observer.finish(self.endings.error, is_abrupt, is_alone)
+                record.report = record.report or Report()
         self._publish()
 
     def _locate(self) -> None:

@@ -1,10 +1,10 @@
-"""What a process does with PyTorch: it watches the training, or it probes it for `--prove`."""
+"""What a process does with PyTorch: it watches or guards the training."""
 
 from __future__ import annotations
 
 import time
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 from gradproof.analysis.causes import is_ignored
 from gradproof.analysis.evidence.analysis import Analysis
@@ -12,29 +12,16 @@ from gradproof.analysis.ranks.export import replica_of
 from gradproof.analysis.rules.graph_cut import doubts
 from gradproof.guardian import Guard
 from gradproof.report import Finding, Report
-from gradproof.runner.exchange import Doubt, Place, Plan, Probe, Reading, Record
-from gradproof.runner.inside.perturb import Perturbation
+from gradproof.runner.exchange import Doubt, Listener, Observation, Place, Plan, Record
 from gradproof.watcher import Watcher
 
 _SHORTEST_PAUSE = 5.0  # seconds between a guard's reports; later, a tenth of the time so far
 _GOES_ON = "the size of the loss terms: measuring could change a program that goes on"
 
 
-class Listener(Protocol):
-    """Who is told how the observing goes."""
-
-    def progressed(self, text: str) -> None: ...
-
-    def went_on(self) -> None: ...
-
-    def has_news(self) -> None: ...
-
-    def has_seen_enough(self) -> None: ...
-
-
-def observe(plan: Plan, record: Record, listener: Listener) -> Watching | Probing:
-    if plan.probe is not None:
-        return Probing(plan.probe, record, listener)
+def observe(plan: Plan, record: Record, listener: Listener) -> Observation:
+    if plan.observer is not None:
+        return plan.observer.observe(plan, record, listener)
     return (Guarding if plan.guard else Watching)(plan, record, listener)
 
 
@@ -127,22 +114,3 @@ class Guarding(Watching):
         self._record.has_failed_fast = self._plan.fail_fast and has_error and not self._is_finishing
         self._record.is_interim = False
         super()._reported(report)
-
-
-class Probing:
-    """Logs what each backward pass computes, with one value changed."""
-
-    def __init__(self, probe: Probe, record: Record, listener: Listener) -> None:
-        self._probe, self._record, self._listener = probe, record, listener
-        Perturbation(probe.place, self._read).install()
-
-    def finish(self, error: BaseException | None, is_abrupt: bool, is_alone: bool) -> None:
-        self._record.report = Report(backward_calls=len(self._record.readings))
-
-    def _read(self, reading: Reading) -> None:
-        if self._record.report is None:
-            self._record.readings.append(reading)
-            self._listener.progressed("")
-            if len(self._record.readings) >= self._probe.backwards:
-                self.finish(None, True, True)
-                self._listener.has_seen_enough()

@@ -13,26 +13,29 @@ from gradproof._torch import private, stats
 from gradproof._torch.graph import leaves_behind
 from gradproof._torch.operations import describe, tensors_in
 from gradproof._torch.patches import Patch
-from gradproof.runner.exchange import Place, Reading
+from gradproof.runner.exchange import Listener, Place, Record
+from gradproof.runner.probe import Probe, Reading
 from gradproof.source.frames import Sites
 
 _SIZE = 0.05  # relative; large enough to show in float32, small enough to stay in range
 
 
 class Perturbation(TorchFunctionMode):
-    """Changes what the instruction at `place` computes. With None, the run stays plain."""
+    """Changes what the probe's instruction computes. With no place, the run stays plain."""
 
-    def __init__(self, place: Place | None, record: Callable[[Reading], None]) -> None:
-        self._place = place
-        self._record = record
+    def __init__(self, probe: Probe, record: Record, listener: Listener) -> None:
+        self._place, self._backwards = probe.place, probe.backwards
+        self._record, self._listener = record, listener
+        self._readings: list[Reading] = []
         self._sites = Sites()
         self._generator = torch.Generator().manual_seed(0)
         self._nudged = False
-
-    def install(self) -> None:
         owner, name = private.ENGINE
         Patch(owner, name, self._logged).apply()
         private.add_mode(self)
+
+    def finish(self, error: BaseException | None, is_abrupt: bool, is_alone: bool) -> None:
+        """Nothing is left to do: each reading is in the record already."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -73,7 +76,15 @@ class Perturbation(TorchFunctionMode):
                         [leaf.grad for leaf in leaves if leaf.grad is not None]
                     )
                     losses = [float(output.detach().sum().real) for output in tensors_in(outputs)]
-                self._record(Reading(str(losses), sorted(map(str, grads)), self._nudged))
+                self._log(Reading(str(losses), sorted(map(str, grads)), self._nudged))
             return results
 
         return run_and_log
+
+    def _log(self, reading: Reading) -> None:
+        if not self._record.has_seen_enough:
+            self._readings.append(reading)
+            self._record.result = self._readings
+            self._listener.progressed("")
+            if len(self._readings) >= self._backwards:
+                self._listener.has_seen_enough()

@@ -1,0 +1,29 @@
+"""The observer of a run for `--prove`, and what it hands back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradproof.runner.exchange import Listener, Observation, Place, Plan, Record
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Logs this many backward passes, with the value at `place` changed."""
+
+    backwards: int
+    place: Place | None = None
+
+    def observe(self, plan: Plan, record: Record, listener: Listener) -> Observation:
+        from gradproof.runner.inside.perturb import Perturbation
+
+        return Perturbation(self, record, listener)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one backward pass computed."""
+
+    losses: str
+    gradients: list[str]
+    nudged: bool
