@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 
 from gradproof._torch import private
-from gradproof.capture.hooks.context import Context
+from gradproof.capture.hooks.context import Context, Options
 from gradproof.report import Report
 from gradproof.trace.training import Leaf, bits
 from gradproof.watcher import Watcher
@@ -46,7 +46,7 @@ def _check(
     fn: Callable[..., Any], args: Any, kwargs: Any, wanted: Callable[[torch.Tensor], bool]
 ) -> Report | None:
     """None if nothing required a gradient."""
-    watcher = Watcher()
+    watcher = Watcher(Options())
     context, trace = watcher._session.context, watcher._trace
     recorder = context.recorder
     trace.snippet = True

@@ -12,8 +12,9 @@ from gradproof.analysis import limits
 from gradproof.analysis.evidence.analysis import PATIENCE
 from gradproof.analysis.long_run import Chronicle
 from gradproof.capture.guard.lookout import SPELL, Lookout
+from gradproof.capture.hooks.context import Options
 from gradproof.capture.state.steps import RunningStep
-from gradproof.config import DEFAULT_STEPS, Settings
+from gradproof.config import DEFAULT_STEPS
 from gradproof.report import Finding, GradientError, Report, formats
 from gradproof.report.terminal.screen import Screen
 from gradproof.source.frames import frames
@@ -46,18 +47,16 @@ class Guard(Watcher):
 
     def __init__(
         self,
-        steps: int | None = None,
+        options: Options,
         on_step: Callable[[int], None] | None = None,
         on_report: Callable[[Report], None] | None = None,
+        on_wait: Callable[[str], None] | None = None,
         *,
         fail_fast: bool = False,
         on_news: OnNews = print_news,
-        eager: bool = False,
-        settings: Settings | None = None,
-        on_wait: Callable[[str], None] | None = None,
     ) -> None:
-        steps = DEFAULT_STEPS if steps is None else steps
-        super().__init__(steps, on_step, on_report, eager=eager, settings=settings, on_wait=on_wait)
+        steps = DEFAULT_STEPS if options.steps is None else options.steps
+        super().__init__(replace(options, steps=steps, guard=True), on_step, on_report, on_wait)
         self._context = context = self._session.context
         self._lookout = Lookout(context.recorder, self._before_update if fail_fast else None)
         context.lookout = self._lookout
@@ -188,7 +187,8 @@ class Guard(Watcher):
             len(trace.spoiled_weights),
             lasting,
         )
-        if news != self._judged and any(news):
+        if self._context.needs_analysis or (news != self._judged and any(news)):
+            self._context.needs_analysis = False
             self._judge_unrecorded()
         self._judged = news
 
@@ -253,4 +253,4 @@ def guard(
     Each error and warning is printed on stderr as soon as it is found. With `fail_fast`, the first
     error raises `GradientError`, before a gradient that is not finite is applied.
     """
-    return Guard(steps, on_step, on_report, fail_fast=fail_fast)
+    return Guard(Options(steps), on_step, on_report, fail_fast=fail_fast)

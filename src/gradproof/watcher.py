@@ -13,11 +13,13 @@ import torch
 
 from gradproof.analysis import limits
 from gradproof.analysis.summary import summarise
+from gradproof.capture.hooks.context import Options
 from gradproof.capture.session import Session
-from gradproof.config import Settings
 from gradproof.report import Report
 from gradproof.trace.records import Trace
 from gradproof.trace.training import Optimizer
+
+__all__ = ["Options", "Watcher", "watch"]
 
 # An optimizer that never steps would otherwise be watched for ever.
 _BACKWARDS_PER_STEP = 256
@@ -31,24 +33,21 @@ class Watcher:
 
     def __init__(
         self,
-        steps: int | None = None,
+        options: Options,
         on_step: Callable[[int], None] | None = None,
         on_report: Callable[[Report], None] | None = None,
-        *,
-        eager: bool = False,
-        settings: Settings | None = None,
         on_wait: Callable[[str], None] | None = None,
     ) -> None:
+        steps = options.steps
         if steps is not None and (not isinstance(steps, int) or steps < 1):
             raise ValueError(f"steps: expected a positive integer or None, got {steps!r}")
         self._limit = steps
-        self._settings = settings or Settings()
+        self._settings = options.settings
         self._on_step = on_step
         self._on_report = on_report
         self._patience = _Patience(on_wait)
         self._late: set[Optimizer] = set()  # those that have been waited for
-        self._session = Session(self._progressed, self.stop, eager)
-        self._ends_program = False  # the runner stops the script when watching ends
+        self._session = Session(options, self._progressed, self.stop)
         self._started = False
         self._steps = 0
         self._report: Report | None = None
@@ -82,9 +81,7 @@ class Watcher:
             return
         if isinstance(error, Exception):
             self._session.crashed(error)
-        if self._ends_program and error is None:
-            self._session.context.safely(self._session.derivatives.finish)
-        self._session.stop()
+        self._session.stop(has_failed=error is not None)
         self._report = self._summarise()
         if self._report.internal_error is not None:
             reason = self._report.internal_error.strip().splitlines()[-1]
@@ -183,4 +180,4 @@ def watch(
     With `steps`, watching ends by itself after that many steps of the busiest optimizer.
     `on_step` is given the number of each step, and `on_report` the report when watching ends.
     """
-    return Watcher(steps, on_step, on_report)
+    return Watcher(Options(steps), on_step, on_report)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gradproof.watcher import Watcher
+from gradproof.watcher import Options, Watcher
 
 STEPS = 3
 
@@ -60,8 +60,7 @@ def _belongs(key, module):
 def measured(train, steps=STEPS):
     """The report on `train(False)`. `train(True)` is the same run, which takes the references."""
     torch.manual_seed(0)
-    watcher = Watcher(steps)
-    watcher._session.measure_terms(steps)
+    watcher = Watcher(Options(steps, terms=True))
     with watcher:
         train(False)
     assert watcher.report.internal_error is None, watcher.report.internal_error

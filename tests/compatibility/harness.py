@@ -7,7 +7,7 @@ import numpy
 import torch
 from scripts import MARKER
 
-from gradproof.watcher import Watcher
+from gradproof.watcher import Options, Watcher
 
 STEPS = 3
 
@@ -60,7 +60,7 @@ def seeded(program, *arguments):
 
 
 def watched(program, *arguments, eager=False):
-    with Watcher(eager=eager) as watcher:
+    with Watcher(Options(eager=eager)) as watcher:
         result = seeded(program, *arguments)
     assert watcher.report.internal_error is None, watcher.report.internal_error
     return result, watcher.report

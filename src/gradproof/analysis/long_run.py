@@ -9,13 +9,15 @@ from dataclasses import dataclass, field, replace
 from gradproof.analysis import causes, limits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.naming import name_all
-from gradproof.analysis.summary import summarise
+from gradproof.analysis.rules import RULES
+from gradproof.analysis.summary import summarise, with_sections
 from gradproof.report import Course, Finding, ModuleCourse, Parameter, Report
 from gradproof.trace.records import Trace
 from gradproof.trace.training import Leaf, Sizes, bits, union
 
 _DATED = ("freed-graph", "inplace-overwrite", "non-finite", "autograd-error")  # by one event
-_QUIET = (*_DATED, "no-update")  # the rules that need no recorded operations
+# The rules that need no recorded operations.
+_QUIET = (*_DATED, "no-update", *(rule.name for rule in RULES.values() if rule.whole_run))
 # They give several accounts of one loss: a parameter that does not learn.
 _STARVING = ("graph-cut", "discrete-op", "unused-parameter", "zero-gradient", "not-optimized")
 _MOST_FINDINGS = 100
@@ -47,7 +49,7 @@ class Chronicle:
     def _began(self, finding: Finding, trace: Trace, onset: int) -> int:
         """A rule can only say where the recording began, or had ended. The guard knows more."""
         step = finding.step or trace.first_step
-        if not onset or finding.rule in _DATED:
+        if not onset or finding.rule in _DATED or RULES[finding.rule].whole_run:
             return step
         is_unmeasured = not trace.rounds and step == self.slept_at  # updates by hand
         if is_unmeasured or onset < step <= trace.first_step + 1:
@@ -92,7 +94,7 @@ class Chronicle:
         if trace.first_step == 1 and self.first is not None:  # it has never slept
             return replace(report, course=_course(trace, modules))
         errors = union(mask for finding, mask in self.findings if finding.severity == "error")
-        return replace(
+        report = replace(
             report,
             steps=trace.step - 1,
             backward_calls=trace.earlier_passes + trace.backward_calls,
@@ -106,6 +108,7 @@ class Chronicle:
             left_out=limits.left_out(analysis, errors),
             course=_course(trace, modules),
         )
+        return with_sections(report, analysis)
 
 
 def _place(finding: Finding) -> tuple[str, str, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from gradproof import plugins
 from gradproof.analysis import causes, limits
 from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
@@ -24,7 +25,7 @@ def summarise(trace: Trace, keeps: Callable[[Finding], bool]) -> Report:
     claims = [claim for claim, _ in chosen]
     paths, stops = _paths(trace), _stops(analysis, claims)
     accounted_for = union(c.leaves | c.explains for c in claims if c.severity == "error")
-    return Report(
+    report = Report(
         steps=trace.steps,
         backward_calls=trace.backward_calls,
         findings=[finding for _, finding in chosen],
@@ -45,6 +46,14 @@ def summarise(trace: Trace, keeps: Callable[[Finding], bool]) -> Report:
         left_out=limits.left_out(analysis, accounted_for),
         terms=terms(analysis),
     )
+    return with_sections(report, analysis)
+
+
+def with_sections(report: Report, analysis: Analysis) -> Report:
+    """Let each check add its own part. A guard calls this again as the run goes on."""
+    for section in plugins.modules("section"):
+        report = section.add_to(report, analysis)
+    return report
 
 
 def _deliberate_stops(trace: Trace, claims: list[Claim]) -> int:

@@ -7,12 +7,14 @@ import traceback
 import weakref
 from collections.abc import Callable
 
+from gradproof import plugins
 from gradproof._torch import private, readings
 from gradproof.capture.backward import failures
+from gradproof.capture.check import Check, Hook
 from gradproof.capture.hooks import cuda_graphs, mixed_precision, stand_ins, wrappers
 from gradproof.capture.hooks.asleep import WhileAsleep
 from gradproof.capture.hooks.compiled import Compiled
-from gradproof.capture.hooks.context import Context, Hook
+from gradproof.capture.hooks.context import Context, Options
 from gradproof.capture.hooks.derivatives import Derivatives
 from gradproof.capture.hooks.mode import Mode
 from gradproof.capture.hooks.optimizers import AroundSteps, StepHooks
@@ -21,6 +23,7 @@ from gradproof.capture.hooks.terms import TermMeter
 from gradproof.capture.ranks.data_parallel import DataParallel
 from gradproof.capture.ranks.looks import Looks
 from gradproof.capture.state.tensors import TraceTooLarge
+from gradproof.config import Settings
 from gradproof.source.tracebacks import format_without_us
 from gradproof.trace.records import Trace
 from gradproof.trace.training import Optimizer, union
@@ -32,13 +35,13 @@ class Session:
     """Records into `trace` between `start` and `stop`. `failure` is our own traceback, if any."""
 
     def __init__(
-        self, on_progress: Callable[[], None], on_abort: Callable[[], None], eager: bool = False
+        self, options: Options, on_progress: Callable[[], None], on_abort: Callable[[], None]
     ) -> None:
-        self.trace = Trace()
+        self.trace = Trace(whole_script=options.whole_script)
         self.failure: str | None = None
         self._on_progress = on_progress
         self._on_abort = on_abort
-        self.context = context = Context(self.trace, self._progressed, self._abort)
+        self.context = context = Context(self.trace, options, self._progressed, self._abort)
         self._mode = context.mode = Mode(context)
         steps = StepHooks(context)
         self.derivatives = Derivatives(context)
@@ -55,18 +58,19 @@ class Session:
             Recomputation(context),
             *replicas.patches(),
         ]
-        self._compiled = Compiled(context, eager)
+        self._compiled = Compiled(context, options.eager)
         self._lasting: list[Hook] = [self._compiled, *cuda_graphs.patches(context)]
         self._terms: TermMeter | None = None
+        if options.terms and options.steps and private.CAN_WATCH:
+            self._terms = TermMeter(context, options.steps)
+        for kind in all_checks():
+            if _is_wanted(kind, options.settings):
+                context.checks.add(check := kind(context))
+                context.patches += check.patches()
 
     @property
     def active(self) -> bool:
         return self.context.active
-
-    def measure_terms(self, last_step: int) -> None:
-        """Call this before `start`, and only for a program that is stopped after that step."""
-        if private.CAN_WATCH:
-            self._terms = TermMeter(self.context, last_step)
 
     def start(self) -> None:
         self.trace.unobserved.update(dict.fromkeys(private.MISSING))
@@ -78,7 +82,11 @@ class Session:
                 hook.apply()
             self.context.resume(True)
 
-    def stop(self) -> None:
+    def stop(self, has_failed: bool) -> None:
+        if self.context.options.stops_program and not has_failed:
+            self.context.safely(self.derivatives.finish)
+            self.context.checks.call("before_stop")
+        self.context.checks.call("finish")
         self.context.safely(self.context.recorder.look_for_nan_loss)
         self.catch_up()
         if self._terms is not None:
@@ -157,6 +165,15 @@ class Session:
         if self.active:
             self._compiled.presume_backward()
             self._on_progress()
+
+
+def all_checks() -> list[type[Check]]:
+    return [kind for module in plugins.modules("measure") for kind in module.CHECKS]
+
+
+def _is_wanted(kind: type[Check], settings: Settings) -> bool:
+    rules = set(kind.rules) - settings.ignore
+    return not kind.rules or bool(rules if settings.select is None else rules & settings.select)
 
 
 def _leave_in_child() -> None:

@@ -11,7 +11,7 @@ from gradproof.guardian import Guard, print_news
 from gradproof.report import Finding, Report, formats
 from gradproof.report.terminal.screen import Screen
 from gradproof.report.wording import without_traceback
-from gradproof.watcher import Watcher
+from gradproof.watcher import Options, Watcher
 
 
 class FirstSteps:
@@ -39,7 +39,7 @@ class FirstSteps:
         self.report = None
         self._prints = is_main_process
         kind = partial(Guard, on_news=self._tell) if self._guards else Watcher
-        self._watcher = kind(self._steps, on_report=self._keep, settings=self._settings)
+        self._watcher = kind(Options(self._steps, self._settings), on_report=self._keep)
         self._watcher.start()
         atexit.register(self.stop)  # not every trainer says when a run has crashed
 

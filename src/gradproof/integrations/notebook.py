@@ -15,7 +15,7 @@ from IPython.display import display
 from gradproof import config
 from gradproof.cli.arguments import add_rule_flags, positive
 from gradproof.report.wording import without_traceback
-from gradproof.watcher import Watcher
+from gradproof.watcher import Options, Watcher
 
 __all__ = ["load_ipython_extension"]
 
@@ -67,7 +67,7 @@ def load_ipython_extension(shell: Any) -> None:
             display(report)
 
         __tracebackhide__ = True
-        with Watcher(options.steps or settings.steps, on_report=show, settings=settings):
+        with Watcher(Options(options.steps or settings.steps, settings), on_report=show):
             if not timing:
                 return code.run(shell)
             # Given the body as text, %%time would compile it with no source to point at.

@@ -74,9 +74,9 @@ class _TestWatcher:
         if settings is None:
             yield
             return
-        from gradproof.watcher import Watcher
+        from gradproof.watcher import Options, Watcher
 
-        with Watcher(settings.steps, settings=settings) as watched:
+        with Watcher(Options(settings.steps, settings)) as watched:
             watched._trace.is_test = True
             outcome = yield
             error = _own_error(item, outcome)

@@ -10,12 +10,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from gradproof.source.sites import Instruction, Site
 from gradproof.trace.replication import Crossing, Replication
 from gradproof.trace.terms import Parts
 from gradproof.trace.training import Clip, Leaf, Optimizer, Sizes, Step, union
+
+CHECK_FAILED = "this check failed, which is a bug in gradproof"
 
 
 class CutKind(Enum):
@@ -313,11 +315,27 @@ class Derivative:
     mismatch: Mismatch
 
 
+Record = TypeVar("Record")
+
+
+class Records:
+    """What the checks have measured: one object of each type, made when it is first asked for."""
+
+    def __init__(self) -> None:
+        self._by_type: dict[type, object] = {}
+
+    def __getitem__(self, kind: type[Record]) -> Record:
+        if kind not in self._by_type:
+            self._by_type[kind] = kind()
+        return cast(Record, self._by_type[kind])
+
+
 @dataclass
 class Trace:
     """All that one process has recorded. It can be pickled."""
 
     clock: int = 0
+    run_records: Records = field(default_factory=Records)
     leaves: list[Leaf] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)
     rounds: int = 0  # steps, where those of several optimizers that take turns count once
@@ -347,6 +365,7 @@ class Trace:
 
     # The rest is about the recorded steps, and starts afresh when a guard records some more.
     first_step: int = 1
+    window_records: Records = field(default_factory=Records)
     # Of a step whose graph a guard had met, unrecorded: the step in which it first did.
     met_before: dict[int, int] = field(default_factory=dict)
     last_forward: int = 0
@@ -434,6 +453,11 @@ class Trace:
 
     def __setstate__(self, state: tuple[list[Value], dict[str, Any]]) -> None:
         vars(self).update(state[1])
+
+    def note_failure(self, subject: str, error: Exception) -> None:
+        """List a check that has raised as not seen."""
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        self.unobserved[f"{subject}: {CHECK_FAILED} ({reason})"] = None
 
     def tick(self) -> int:
         self.clock += 1

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import ModuleType
 
+from gradproof import plugins
 from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.rules import (
@@ -42,11 +43,13 @@ class Rule:
     summary: str
     doc: str
     find: Callable[[Analysis], Iterable[Claim]]
+    whole_run: bool  # it needs no recorded operations, so a guard runs it between recordings too
 
 
 def _rule(module: ModuleType) -> Rule:
     name, doc = module.__name__.rpartition(".")[2], inspect.cleandoc(module.__doc__ or "")
-    return Rule(name.replace("_", "-"), doc.partition("\n")[0], doc, module.find)
+    name = name.removeprefix("rule_").replace("_", "-")
+    return Rule(name, doc.partition("\n")[0], doc, module.find, getattr(module, "WHOLE_RUN", False))
 
 
 # From causes to effects. The order matters to `causes.choose` alone.
@@ -70,7 +73,18 @@ _MODULES = (
     unused_parameter,
     unsynced_ranks,
 )
-RULES = {rule.name: rule for rule in map(_rule, _MODULES)}
+
+
+def _in_order() -> list[Rule]:
+    """A check's rule comes last, unless its `BEFORE` names a rule whose findings it causes."""
+    rules = list(map(_rule, _MODULES))
+    for module in plugins.modules("rule_*"):
+        names = [*(rule.name for rule in rules), None]
+        rules.insert(names.index(getattr(module, "BEFORE", None)), _rule(module))
+    return rules
+
+
+RULES = {rule.name: rule for rule in _in_order()}
 
 
 def rule_docs() -> dict[str, str]:

@@ -15,6 +15,7 @@ from gradproof._torch.readings import waits_allowed
 from gradproof.capture.backward import casts, failures, loss_factors, shared_saves
 from gradproof.capture.backward.edge_hooks import EdgeHooks, Exits, NodeHooks
 from gradproof.capture.backward.history import MOST_SHAPES, BackwardHistory
+from gradproof.capture.check import BackwardCall
 from gradproof.capture.forward import measurements
 from gradproof.capture.forward.cuts import carried_by
 from gradproof.capture.state.tensors import link
@@ -84,6 +85,7 @@ class BackwardPass:
         sites, keys = frozenset([v.site for v in values]), frozenset(cut.key for cut in cuts)
         self._shape = (site, sites, keys, carried, leaves_of(roots))
         history.arrived(cuts)
+        self.call = BackwardCall(tensors, site, self.backward.step, accumulates, self.backward)
 
     def _find_leaves(self) -> None:
         """The real graph is walked, unless one like it has shown that the trace tells it all."""

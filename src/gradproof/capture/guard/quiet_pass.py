@@ -11,6 +11,7 @@ from gradproof._torch import private, readings, stats
 from gradproof._torch.graph import root_nodes
 from gradproof.capture.backward import failures
 from gradproof.capture.backward.edge_hooks import NodeHooks
+from gradproof.capture.check import BackwardCall
 from gradproof.capture.guard.evidence import Evidence
 from gradproof.source.sites import Site
 from gradproof.trace import optable
@@ -50,6 +51,7 @@ class QuietPass:
         self._is_lost = is_lost
         lookout.notice(graph.shape)
         step = self._recorder.trace.step_of(graph.shape.reached)
+        self.call = BackwardCall(tensors, site, step, accumulates, None)
         self._evidence = evidence = Evidence(graph, len(roots), step)
         evidence.accumulates, self._losses = accumulates, losses
         if not (lookout.nans.spoiled or private.is_being_traced()):

@@ -4,39 +4,54 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from torch.overrides import TorchFunctionMode
 
 from gradproof._torch import private
 from gradproof.capture.backward.history import BackwardHistory
 from gradproof.capture.backward.passes import BackwardPass
+from gradproof.capture.check import Checks, Hook
 from gradproof.capture.forward.recorder import Recorder
 from gradproof.capture.guard.lookout import Lookout
 from gradproof.capture.guard.quiet_pass import QuietPass
 from gradproof.capture.guard.sentry import Sentry
 from gradproof.capture.state.steps import StepLog
+from gradproof.config import Settings
 from gradproof.trace.records import Trace
 
 Result = TypeVar("Result")
 
 
-class Hook(Protocol):
-    """A change to PyTorch that can be made and taken back any number of times."""
+@dataclass(frozen=True)
+class Options:
+    """What kind of run is watched."""
 
-    def apply(self) -> None: ...
-
-    def undo(self) -> None: ...
+    steps: int | None = None  # to record at the start; None for all
+    settings: Settings = field(default_factory=Settings)
+    eager: bool = False  # turn torch.compile off
+    guard: bool = False  # stay on after the first steps
+    whole_script: bool = False  # under `gradproof run`, and not around a block of code
+    stops_program: bool = False  # the program is stopped for good when watching ends
+    terms: bool = False  # measure each term of the loss
 
 
 class Context:
     """Shared by the hooks of one session, which hands it the `mode` and the `patches`."""
 
     def __init__(
-        self, trace: Trace, progressed: Callable[[], None], abort: Callable[[Exception], None]
+        self,
+        trace: Trace,
+        options: Options,
+        progressed: Callable[[], None],
+        abort: Callable[[Exception], None],
     ) -> None:
         self.trace = trace
+        self.options = options
+        self.checks = Checks()
+        self.needs_analysis = False  # a check asks the guard to run the rules after this step
         self.recorder = Recorder(trace)
         self.backwards = BackwardHistory(self.recorder)
         self.progressed = progressed  # to call when a step or a backward pass has ended
@@ -62,6 +77,11 @@ class Context:
         if self.lookout:
             self.lookout.learn(outputs, frame)
         return running
+
+    def request_recording(self, reason: str, onset: int) -> None:
+        """Ask the guard to record a few steps, for something that began in step `onset`."""
+        if self.lookout is not None and self.asleep:
+            self.lookout.alarms.ring(reason, onset)
 
     def patch(self) -> None:
         for patch in self.patches if self.active else ():

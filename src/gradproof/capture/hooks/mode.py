@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from gradproof._torch import private
 from gradproof._torch.operations import Op, describe
 from gradproof.capture.backward import failures
+from gradproof.capture.check import Operation
 from gradproof.capture.forward import collectives, fast_path, inplace
 from gradproof.capture.forward.recorder import Call, Recorder
 from gradproof.capture.hooks.context import Context
@@ -62,10 +63,21 @@ class Mode(TorchFunctionMode):
         if invoke is None:  # a new line, or PyTorch's own dispatch code
             frame = recorder.sites.caller(frame, func)
             invoke = recorder.sites.trampoline(frame)
+        checks = context.checks.by_operation[op.name]
         if op.mutates or (kwargs and _writes_by_keyword(kwargs)):
-            return self._write(invoke, func, op, args, kwargs, frame)
-        if recorder.repeats.is_skipping and recorder.repeats.skips(recorder.sites.at(frame)):
-            return invoke(func, args, kwargs)
+            for check in checks:
+                check.safely(check.write, Operation(op, func, args, kwargs, frame))
+            result = self._write(invoke, func, op, args, kwargs, frame)
+        elif recorder.repeats.is_skipping and recorder.repeats.skips(recorder.sites.at(frame)):
+            result = invoke(func, args, kwargs)
+        else:
+            result = self._compute(invoke, func, op, args, kwargs, frame)
+        for check in checks:
+            check.safely(check.operation, Operation(op, func, args, kwargs, frame, result))
+        return result
+
+    def _compute(self, invoke: Any, func: Any, op: Op, args: Any, kwargs: Any, frame: Any) -> Any:
+        context, recorder = self._context, self._context.recorder
         try:
             result = invoke(func, args, kwargs)
         except RuntimeError as error:

@@ -86,7 +86,10 @@ class StepHooks(threading.local):
 
     def _read_gradients(self, step: RunningStep) -> None:
         context, lookout = self._context, self._context.lookout
+        is_first = not step.has_read
         context.safely(context.steps.read_gradients, step)
+        if is_first:
+            context.checks.call("before_step", step)
         if lookout is not None:
             context.safely(lookout.course.before_update, step)
             if lookout.before_update is not None and context.active:
@@ -115,6 +118,7 @@ class StepHooks(threading.local):
         context.safely(context.steps.end, running.step)
         if context.lookout is not None:
             context.safely(context.lookout.course.after_update, running.step)
+        context.checks.call("after_step", running.step)
         context.resume(running.had_mode)
         context.progressed()
 
@@ -126,4 +130,5 @@ class StepHooks(threading.local):
         if step is not None:
             step.step.skipped = True
             context.safely(context.steps.end, step)
+            context.checks.call("after_step", step)
             context.progressed()

@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from gradproof._torch import private
 from gradproof._torch.operations import Op, tensors_in
 from gradproof._torch.patches import Patch
+from gradproof.capture.check import Check
 from gradproof.capture.hooks.context import Context
 from gradproof.source import files
 from gradproof.source.frames import variables
@@ -41,7 +42,9 @@ def patches(context: Context) -> list[Patch]:
     return [noting(context, at[0], at[1], note) for at, note in table if at]
 
 
-def noting(context: Context, owner: Any, name: str, note: Note) -> Patch:
+def noting(caller: Context | Check, owner: Any, name: str, note: Note) -> Patch:
+    """A stand-in that calls `note(caller, frame, result, *args)` once the call has returned."""
+
     def wrap(own: Any) -> Callable[..., Any]:
         original = own or getattr(owner, name)
 
@@ -50,7 +53,7 @@ def noting(context: Context, owner: Any, name: str, note: Note) -> Patch:
             result = original(*args, **kwargs)
             if not is_compiling():
                 action = functools.partial(note, **kwargs) if kwargs else note
-                context.safely(action, context, sys._getframe(1), result, *args)
+                caller.safely(action, caller, sys._getframe(1), result, *args)
             return result
 
         return stand_in

@@ -72,6 +72,8 @@ def _engine(steps: StepHooks, context: Context, run: Function) -> Function:
         accumulates = bool(kwargs.get("accumulate_grad"))
         frame = sys._getframe(1)
         running = context.safely(context.begin_pass, outputs, targets or (), accumulates, frame)
+        if running is not None:
+            context.checks.call("before_backward", running.call)
         had_mode = context.pause()
         try:
             results = run(outputs, *args, **kwargs)
@@ -82,9 +84,11 @@ def _engine(steps: StepHooks, context: Context, run: Function) -> Function:
         else:
             if running is not None:
                 context.safely(running.finish, results, keeps_graph, creates_graph)
+                context.checks.call("after_backward", running.call)
         finally:
             if running is not None:
                 running.abandon()
+                running.call.outputs = []  # the pass may outlive the graph
             context.resume(had_mode)
         context.progressed()
         return results

@@ -32,17 +32,18 @@ class Watching:
         self._plan, self._record, self._listener = plan, record, listener
         self._is_finishing = False
         self._watcher = self._new_watcher(
-            steps=plan.steps,
+            options=Options(
+                plan.steps,
+                plan.settings,
+                eager=plan.eager,
+                whole_script=True,
+                stops_program=not plan.keep_going,
+                terms=plan.terms and not plan.keep_going,
+            ),
             on_step=self._stepped,
             on_report=self._reported,
-            eager=plan.eager,
-            settings=plan.settings,
             on_wait=listener.progressed,
         )
-        self._watcher._trace.whole_script = True
-        self._watcher._ends_program = not plan.keep_going
-        if plan.terms and not plan.keep_going:
-            self._watcher._session.measure_terms(plan.steps)
         self._watcher.start()
 
     def _new_watcher(self, **arguments: Any) -> Watcher:

@@ -1,0 +1,1 @@
+"""Checks that plug into the pipeline, one to a folder. docs/architecture.md shows how."""
