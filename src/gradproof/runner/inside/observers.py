@@ -13,7 +13,7 @@ from gradproof.analysis.rules.graph_cut import doubts
 from gradproof.guardian import Guard
 from gradproof.report import Finding, Report
 from gradproof.runner.exchange import Doubt, Listener, Observation, Place, Plan, Record
-from gradproof.watcher import Watcher
+from gradproof.watcher import Options, Watcher
 
 _SHORTEST_PAUSE = 5.0  # seconds between a guard's reports; later, a tenth of the time so far
 _GOES_ON = "the size of the loss terms: measuring could change a program that goes on"
