@@ -72,3 +72,22 @@ def test_a_check_that_fails_costs_only_that_check(monkeypatch):
     assert [finding.rule for finding in report.findings] == ["graph-cut"] and report.steps == 5
     (line,) = report.unobserved
     assert line.startswith("the moon: this check failed") and "no such phase" in line
+
+
+def test_a_check_can_hear_operations_between_recorded_steps(monkeypatch):
+    heard = []
+
+    class Listening(Check):
+        operations = {"tanh"}
+
+        def after_step(self, step):
+            if step.step.number == 20:
+                self.context.listen()
+
+        def operation(self, call):
+            heard.append(self.trace.step)
+
+    monkeypatch.setattr(session, "all_checks", lambda: [Listening])
+    with gradproof.guard(steps=2) as guarded:
+        train(30)
+    assert heard == [1, 2, 21] and guarded.report.status == "clean"

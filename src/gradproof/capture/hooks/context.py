@@ -58,6 +58,7 @@ class Context:
         self.abort = abort  # to call when our own code has failed
         self.active = False
         self.asleep = False  # under a guard: the hooks stay, and no operation is recorded
+        self.is_listening = False  # nothing is recorded, but checks are told of operations
         self.lookout: Lookout | None = None  # under a guard
         self.threads: set[int] = set()  # those whose operations are seen
         self.mode = TorchFunctionMode()
@@ -83,6 +84,16 @@ class Context:
         if self.lookout is not None and self.asleep:
             self.lookout.alarms.ring(reason, onset)
 
+    def listen(self) -> None:
+        """Between recorded steps: tell the checks of operations, until a backward or a step."""
+        if self.asleep and not self.is_listening:
+            self.is_listening = True
+            self.resume(True)
+
+    def stop_listening(self) -> None:
+        """The mode leaves at its next call."""
+        self.is_listening = False
+
     def patch(self) -> None:
         for patch in self.patches if self.active else ():
             patch.apply()
@@ -96,12 +107,14 @@ class Context:
         return private.remove_mode(self.mode)
 
     def resume(self, had_mode: bool) -> None:
-        if had_mode and self.active and not self.asleep and not private.has_mode(self.mode):
+        wanted = self.active and (self.is_listening or not self.asleep)
+        if had_mode and wanted and not private.has_mode(self.mode):
             private.add_mode(self.mode)
             self.threads.add(threading.get_ident())
 
     def is_recording(self) -> bool:
-        return self.active and private.has_mode(self.mode) and not private.in_transform()
+        is_on = self.active and not self.asleep
+        return is_on and private.has_mode(self.mode) and not private.in_transform()
 
     def safely(self, action: Callable[..., Result], *args: object) -> Result | None:
         """Run our own code out of every mode's sight. If it fails we stop, and training goes on."""

@@ -50,7 +50,7 @@ class Mode(TorchFunctionMode):
         if op.metadata_only:
             return func(*args, **kwargs)
         context = self._context
-        if context.asleep or not context.active:
+        if (context.asleep and not context.is_listening) or not context.active:
             self.retire()
             return func(*args, **kwargs)
         recorder = context.recorder
@@ -64,14 +64,20 @@ class Mode(TorchFunctionMode):
             frame = recorder.sites.caller(frame, func)
             invoke = recorder.sites.trampoline(frame)
         checks = context.checks.by_operation[op.name]
+        run: Callable[..., Any] | None
         if op.mutates or (kwargs and _writes_by_keyword(kwargs)):
             for check in checks:
                 check.safely(check.write, Operation(op, func, args, kwargs, frame))
-            result = self._write(invoke, func, op, args, kwargs, frame)
-        elif recorder.repeats.is_skipping and recorder.repeats.skips(recorder.sites.at(frame)):
+            run = self._write
+        else:
+            skips = recorder.repeats.is_skipping and recorder.repeats.skips(
+                recorder.sites.at(frame)
+            )
+            run = None if skips else self._compute
+        if run is None or context.asleep:
             result = invoke(func, args, kwargs)
         else:
-            result = self._compute(invoke, func, op, args, kwargs, frame)
+            result = run(invoke, func, op, args, kwargs, frame)
         for check in checks:
             check.safely(check.operation, Operation(op, func, args, kwargs, frame, result))
         return result

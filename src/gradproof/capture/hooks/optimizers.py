@@ -66,6 +66,7 @@ class StepHooks(threading.local):
         if torch.compiler.is_compiling() or not context.active:
             return None
         self.recover()
+        context.is_listening = False
         if self._running is not None:  # a wrapper or a subclass, calling the step inside it
             return None
         frame = sys._getframe(1)

@@ -66,6 +66,7 @@ def _engine(steps: StepHooks, context: Context, run: Function) -> Function:
             return results
 
         steps.recover()
+        context.is_listening = False
         if threading.get_ident() not in context.threads and not context.asleep:
             context.trace.unobserved[_OLD_THREAD] = None
         _, keeps_graph, creates_graph, targets = args[:4]
