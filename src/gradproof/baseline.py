@@ -32,7 +32,7 @@ class Baseline:
             raise ValueError(f"cannot read {file}: {error.strerror}") from None
         except json_file.UnreadableReport as error:
             raise ValueError(f"cannot use {file}: {error}") from None
-        known = [f for f in report.findings if f.fails or _KNOWN in f.details]
+        known = [f for f in report.findings if f.is_shown or _KNOWN in f.details]
         here = [os.path.realpath(folder) for folder in (*folders, Path(), file.parent)]
         return cls(file.absolute(), known, root, [root, *here])
 
@@ -44,17 +44,19 @@ class Baseline:
 
         def priority(index: int) -> tuple[bool, bool]:
             finding = findings[index]
-            return finding.fails, (_identity(finding), *finding.parameters) not in saved
+            return finding.is_shown, (_identity(finding), *finding.parameters) not in saved
 
         for index in sorted(range(len(findings)), key=priority):
             finding = findings[index]
             keys = [(_identity(finding), _name(finding.location.file, f)) for f in self.folders]
             key = next((key for key in keys if left[key]), None)
-            if key and (finding.fails or _KNOWN in finding.details):
+            if key and (finding.is_shown or _KNOWN in finding.details):
                 left[key] -= 1
                 details = list(dict.fromkeys([*finding.details, _KNOWN]))
-                excused[index] = replace(finding, severity="note", details=details)
-        return sorted(excused, key=lambda finding: not finding.fails)
+                excused[index] = replace(
+                    finding, severity="note", needs_check=False, details=details
+                )
+        return sorted(excused, key=lambda finding: finding.sort_key)
 
 
 def _identity(finding: Finding) -> tuple[str, str]:

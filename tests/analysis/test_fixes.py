@@ -38,8 +38,8 @@ LINES = {
     "parts = [h.mean(), h.var()]; extra = torch.tensor(parts).sum()": "torch.stack(parts)",
     "größe = 2; extra = größe * h.var().item()": "größe * h.var()\n",
     "extra = 2 * float(h.var() + 1)": "2 * (h.var() + 1)",
-    "h = h.detach()": "h = h\n",
-    "h = h.detach().data": "h = h\n",
+    "h = h.detach()": "extra = 0\n        return",
+    "h = 2 * h.detach().data": "h = 2 * h\n",
     "h = (h + 1).data * 2": "h = (h + 1) * 2",
     "h = h * math.exp(self.scale)": "torch.exp(self.scale)",
     "h = torch.distributions.Normal(h, 1.0).sample()": "Normal(h, 1.0).rsample()",
@@ -86,6 +86,7 @@ def test_the_edit_makes_the_script_clean(text, expected):
     (edit,) = finding["edits"]
     fixed = applied(text, edit)
     assert expected in fixed
+    assert edit["unsafe"] == (fixed.count(".detach()") < text.count(".detach()"))
     report, _ = scripts.run_text(fixed)
     assert report["status"] == "clean", scripts.describe(report)
 

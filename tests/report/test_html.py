@@ -89,7 +89,7 @@ def colour(page, selector, name):
 
 def test_the_page_shows_the_finding_the_road_and_every_layer(visit):
     page = visit(transformer())
-    assert texts(page, "h1") == ["Found 1 error"]
+    assert texts(page, "h1") == ["failed: found 1 error"]
     assert texts(page, "mark") == ["hidden.detach()", "loss.backward()", ".detach()"]
     assert texts(page, ".gp-added .gp-text") == ["hidden = hidden"]
     assert texts(page, ".gp-box.gp-cut title") == ["model.py:74"]
@@ -195,10 +195,10 @@ def test_the_page_does_not_hash_all_modules_for_each_of_them():
 
 def test_every_verdict_has_a_page(visit):
     for report, headline in [
-        (clean(findings=[finding(severity="note")]), "The gradient flows to all 4 trainable"),
-        (Report(), "Nothing was checked"),
-        (clean(script_error="KeyError"), "The script failed"),
-        (Report(internal_error="KeyError"), "gradproof failed"),
+        (clean(findings=[finding(severity="note")]), "ok: the gradient flows to all 4 trainable"),
+        (Report(), "unchecked: nothing was checked"),
+        (clean(script_error="KeyError"), "failed: the script failed"),
+        (Report(internal_error="KeyError"), "unchecked: gradproof failed"),
     ]:
         assert texts(visit(report), "h1")[0].startswith(headline)
 

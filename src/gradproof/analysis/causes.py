@@ -13,7 +13,6 @@ from gradproof.report import Finding
 from gradproof.source import syntax
 
 _IGNORE = re.compile(r"#\s*gradproof:\s*ignore(?:\[([^\]]*)\]|(?![\w\[]))")
-_SEVERITIES = ("error", "warning", "note")
 
 
 def choose(
@@ -27,7 +26,7 @@ def choose(
         for claim in rule.find(analysis)
     ]
     explained, chosen = 0, []
-    for claim in sorted(claims, key=lambda claim: claim.severity == "note"):
+    for claim in sorted(claims, key=_weight):
         if not claim.stands_alone:
             if explained == EVERYTHING or (claim.leaves and not claim.leaves & ~explained):
                 continue
@@ -37,8 +36,12 @@ def choose(
             explained |= claim.explains | (claim.leaves if _accounts_for_them(claim) else 0)
             # A comment says that the cause is meant, and then so are its effects.
             chosen += [] if is_ignored(finding) else [(claim, finding)]
-    chosen.sort(key=lambda pair: _SEVERITIES.index(pair[0].severity))
+    chosen.sort(key=lambda pair: pair[1].sort_key)
     return _one_per_line(chosen)
+
+
+def _weight(claim: Claim) -> int:
+    return 0 if claim.severity != "note" else 1 if claim.needs_check else 2
 
 
 def _accounts_for_them(claim: Claim) -> bool:
@@ -47,6 +50,11 @@ def _accounts_for_them(claim: Claim) -> bool:
 
 def _finding(analysis: Analysis, claim: Claim) -> Finding:
     subject = f"{parameters_that(claim.leaves, claim.verb)} " if claim.verb else ""
+    details = list(claim.details)
+    if claim.excuse:
+        details.append(f"may be meant: {claim.excuse}")
+    if claim.needs_check:
+        details.append(_how_to_declare(claim))
     return Finding(
         claim.rule,
         claim.severity,
@@ -56,10 +64,18 @@ def _finding(analysis: Analysis, claim: Claim) -> Finding:
         analysis.names(claim.leaves),
         claim.related,
         claim.label,
-        claim.details,
+        details,
         claim.edits,
         step=claim.step or analysis.trace.first_step,
+        needs_check=claim.needs_check,
     )
+
+
+def _how_to_declare(claim: Claim) -> str:
+    advice = f"if it is meant, add `# gradproof: ignore[{claim.rule}]` to this line"
+    if claim.leaves:
+        advice += ", or list the parameters under `untrained` in [tool.gradproof]"
+    return advice
 
 
 def _one_per_line(chosen: list[tuple[Claim, Finding]]) -> list[tuple[Claim, Finding]]:

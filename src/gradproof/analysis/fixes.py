@@ -19,6 +19,7 @@ _MATH = "exp expm1 log log1p log2 log10 sqrt sin cos tan tanh sinh cosh asin aco
 # Cuts that a library frame makes for the user's call.
 _IN_TORCH = (CutKind.SAMPLE, CutKind.GRAD, CutKind.FUNCTION)
 _CUTS_AGAIN = re.compile("[tT]ensor$|^Variable$|^Parameter$")
+_DETACH = re.compile(r"\.\s*detach\s*\(")
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _OPERATORS |= {ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^", ast.Mod: "%"}
 _CASTS = ("to", "type", "cuda", "cpu", "float", "double", "half", "bfloat16")
@@ -49,6 +50,18 @@ class _Source:
 
 
 def for_cut(cut: Cut) -> list[Edit]:
+    """An edit that takes a `.detach()` away is unsafe: the author asked for that stop."""
+    return [replace(edit, unsafe=_drops_detach(edit)) for edit in _for_cut(cut)]
+
+
+def _drops_detach(edit: Edit) -> bool:
+    where = edit.location
+    after = len(where.source.rpartition("\n")[2]) - where.end_column + 1
+    old = where.source[where.column - 1 : len(where.source) - after]
+    return len(_DETACH.findall(old)) > len(_DETACH.findall(edit.replacement))
+
+
+def _for_cut(cut: Cut) -> list[Edit]:
     source = _Source(cut.site.instruction)
     node = source.node
     if not isinstance(node, ast.expr) or (cut.site.library and cut.kind not in _IN_TORCH):
@@ -73,7 +86,20 @@ def _remove(source: _Source, node: ast.expr, cut: Cut) -> list[Edit]:
     still_cut = any(cut.kind is CutKind.ITEM or _CUTS_AGAIN.search(taker) for taker in takers)
     if bare is node or still_cut or writes_through_data(cut):
         return []
-    return source.replace(node, source.operand(bare))
+    edits = source.replace(node, source.operand(bare))
+    match syntax.parent(node):
+        case ast.Assign([target]) as statement if ast.unparse(target) == ast.unparse(bare):
+            edits = _delete(cut.site, statement)
+    return edits
+
+
+def _delete(site: Site, statement: ast.stmt) -> list[Edit]:
+    """No edit if the statement shares its line, or is all that its block holds."""
+    blocks = (value for _, value in ast.iter_fields(syntax.parent(statement) or statement))
+    if _statement(site) is None or any(block == [statement] for block in blocks):
+        return []
+    last = statement.end_lineno or statement.lineno
+    return [Edit(span(site.instruction.file, statement.lineno, 0, last + 1, 0), "")]
 
 
 def _change_call(source: _Source, node: ast.Call, cut: Cut) -> list[Edit]:

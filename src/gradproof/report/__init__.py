@@ -18,6 +18,7 @@ from gradproof.report.model import (
     Severity,
     Status,
     Term,
+    Verdict,
 )
 from gradproof.source.location import Location
 
@@ -40,4 +41,5 @@ __all__ = [
     "Severity",
     "Status",
     "Term",
+    "Verdict",
 ]

@@ -77,6 +77,7 @@ def sarif(report: Report, root: str, rule_docs: Mapping[str, str]) -> str:
         "columnKind": "unicodeCodePoints",
         "invocations": [invocation],
         "results": results,
+        "properties": {"verdict": report.verdict},
     }
     log = {"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}
     return json.dumps(log, indent=2) + "\n"
@@ -89,8 +90,8 @@ def _checkout(root: str) -> str:
 
 
 def _explanation(finding: Finding, report: Report) -> list[str]:
-    fix = finding.fix and f"fix: {finding.fix}"
-    return [line for line in (finding.label, *wording.evidence(finding, report), fix) if line]
+    lines = (finding.label, *wording.evidence(finding, report), *wording.fix_lines(finding))
+    return [line for line in lines if line]
 
 
 def _notifications(report: Report) -> Iterator[tuple[str, str]]:
@@ -98,8 +99,8 @@ def _notifications(report: Report) -> Iterator[tuple[str, str]]:
     if report.status not in ("clean", "findings"):
         traceback = report.internal_error or report.script_error or ""
         yield "error", f"{wording.headline(report)}\n{traceback}".rstrip()
-    elif report.left_out or report.incomplete:
-        yield "warning", wording.headline(report)
+    elif report.left_out or report.incomplete or report.verdict == "check":
+        yield "warning", f"{report.verdict}: {wording.headline(report)}"
     for text in _notes(module_groups.with_readable_names(report)):
         yield "note", text
 

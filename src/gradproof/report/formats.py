@@ -8,7 +8,14 @@ from gradproof.report import ci, json_file
 from gradproof.report.model import Finding, GradientPath, Report
 from gradproof.report.paths import shorten
 from gradproof.report.terminal.screen import PLAIN, Screen
-from gradproof.report.terminal.text import closing, concise, finding_lines, full, gradient_path
+from gradproof.report.terminal.text import (
+    closing,
+    concise,
+    finding_lines,
+    findings_lines,
+    full,
+    gradient_path,
+)
 
 HUMAN_FORMATS = ("full", "concise")
 FORMATS = (*HUMAN_FORMATS, "json", "html", "sarif", "github")
@@ -54,7 +61,11 @@ def closing_text(report: Report, screen: Screen) -> str:
     """The full format without its errors and warnings, which a guard has shown as they came."""
     if report.status != "findings":
         return text(report, screen)
-    return screen.paint(closing(shorten(report), screen, False, "see report.findings")).rstrip("\n")
+    report = shorten(report)
+    notes = [finding for finding in report.findings if finding.needs_check]
+    lines = [*findings_lines(notes, report, screen, False)]
+    lines += closing(report, screen, False, "see report.findings")
+    return screen.paint(lines).rstrip("\n")
 
 
 def finding_text(finding: Finding, report: Report, screen: Screen, root: str) -> str:

@@ -25,8 +25,8 @@ class UnreadableReport(ValueError):
 
 def dumps(report: Report, root: str) -> str:
     """`root` is the run's working directory, from which other formats count their paths."""
-    header = {"schema": SCHEMA, "status": report.status, "version": __version__, "root": root}
-    data: dict[str, Any] = header | dataclasses.asdict(report)
+    data: dict[str, Any] = {"schema": SCHEMA, "status": report.status, "verdict": report.verdict}
+    data |= {"version": __version__, "root": root, **dataclasses.asdict(report)}
     for term in data["terms"]:
         if not all(map(math.isfinite, term["shares"])):
             term["shares"] = []  # shares of a norm that is not finite mean nothing

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from gradproof.source.location import Location
 
@@ -14,11 +14,21 @@ Severity = Literal["error", "warning", "note"]
 Status = Literal[
     "clean", "findings", "script-failed", "incomplete", "nothing-watched", "internal-error"
 ]
+Verdict = Literal["ok", "check", "failed", "incomplete", "unchecked"]
 # reached: gets a gradient, and no update was seen.  starved: should get one, and gets none or zero.
 # idle: could train, but nothing in the watched steps asked it to.
 ParameterState = Literal["updated", "reached", "starved", "frozen", "idle"]
 
 LOSS = "<loss>"
+
+_VERDICTS: dict[Status, Verdict] = {
+    "clean": "ok",
+    "findings": "failed",
+    "script-failed": "failed",
+    "incomplete": "incomplete",
+    "nothing-watched": "unchecked",
+    "internal-error": "unchecked",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Edit:
 
     location: Location
     replacement: str
+    unsafe: bool = False  # it overrules a stated intent, such as a `.detach()`
 
 
 @dataclass(frozen=True)
@@ -53,10 +64,25 @@ class Finding:
     edits: list[Edit] = field(default_factory=list)  # together they make one mechanical fix
     ranks: list[int] = field(default_factory=list)  # empty unless only some processes found it
     step: int | None = None  # the optimizer step, counted from 1, in which the damage began
+    needs_check: bool = False  # a note on damage that was measured, and may be meant
 
     @property
     def fails(self) -> bool:
         return self.severity != "note"
+
+    @property
+    def is_shown(self) -> bool:
+        """Is the finding printed without `--verbose`?"""
+        return self.fails or self.needs_check
+
+    @property
+    def sort_key(self) -> tuple[int, bool]:
+        """Errors, warnings, notes to check, and then the other notes."""
+        return get_args(Severity).index(self.severity), not self.is_shown
+
+    @property
+    def fix_is_unsafe(self) -> bool:
+        return any(edit.unsafe for edit in self.edits)
 
 
 @dataclass(frozen=True)
@@ -177,6 +203,13 @@ class Report:
         if self.incomplete is not None:
             return "incomplete"
         return "clean" if self.steps or self.backward_calls else "nothing-watched"
+
+    @property
+    def verdict(self) -> Verdict:
+        """The word that begins the verdict's line. `check` has the status `clean`."""
+        if self.status == "clean" and any(finding.needs_check for finding in self.findings):
+            return "check"
+        return _VERDICTS[self.status]
 
     def path(self, name: str) -> GradientPath:
         """The lines through which the gradient reaches parameter `name`, or where it stops."""

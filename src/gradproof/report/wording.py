@@ -18,8 +18,9 @@ _UNPRINTABLE = re.compile(
     "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]"
 )
 _INSTALL_FOLDER = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
-_SEVERITIES = ("error", "warning", "note")
 _LEFT_OUT_IN_HEADLINE = 2
+
+UNSAFE_EDIT = "this edit overrules a stated intent, so --fix applies it only with --unsafe-fixes"
 
 
 def printable(text: str) -> str:
@@ -60,8 +61,14 @@ def without_traceback(report: Report) -> Report:
 
 def listed(report: Report, notes: bool = True) -> list[Finding]:
     """The findings to show, gravest first."""
-    findings = [finding for finding in report.findings if notes or finding.fails]
-    return sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity))
+    findings = [finding for finding in report.findings if notes or finding.is_shown]
+    return sorted(findings, key=lambda finding: finding.sort_key)
+
+
+def fix_lines(finding: Finding) -> list[str]:
+    """The advice, and a word on an edit that `--fix` leaves alone."""
+    lines = [f"fix: {finding.fix}"] if finding.fix else []
+    return [*lines, UNSAFE_EDIT] if finding.fix_is_unsafe else lines
 
 
 def harm(finding: Finding, report: Report) -> str:
@@ -98,8 +105,17 @@ def headline(report: Report) -> str:
         clauses.append(f"{more:,} more left out")
     if report.incomplete and report.status != "incomplete":
         clauses.insert(0, report.incomplete)
-    link = ", but " if report.status == "clean" else ", and "
+    link = ", but " if report.verdict == "ok" else ", and "
     return _verdict(report) + (link + "; and ".join(clauses) if clauses else "")
+
+
+def tone(report: Report) -> str:
+    """The colour of the verdict: that of "ok", of a "warning" or of an "error"."""
+    if report.status == "findings":
+        return listed(report)[0].severity
+    if report.status in ("script-failed", "internal-error"):
+        return "error"
+    return "ok" if report.verdict == "ok" else "warning"
 
 
 def not_seen(report: Report) -> list[str]:
@@ -120,7 +136,14 @@ def _verdict(report: Report) -> str:
         case "findings":
             found = Counter(finding.severity for finding in report.findings if finding.fails)
             return "found " + " and ".join(count(n, kind) for kind, n in sorted(found.items()))
-    return _clean_verdict(report)
+    return _check_verdict(report) if report.verdict == "check" else _clean_verdict(report)
+
+
+def _check_verdict(report: Report) -> str:
+    first, *others = [finding for finding in report.findings if finding.needs_check]
+    if others:
+        return f"{first.message}, and {count(len(others), 'more note')} to check; it may be meant"
+    return f"{first.message}; it may be meant"
 
 
 def _clean_verdict(report: Report) -> str:

@@ -44,13 +44,15 @@ import re
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import EVERYTHING, Claim
+from gradproof.analysis.claims import EVERYTHING, Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_verdicts import verdicts
 from gradproof.analysis.evidence.places import also, at, inside_library, switch_around
 from gradproof.trace.records import (
     Raised,
 )
+
+TRAITS = Traits(order=160, needs_operations=False, exact_step=True, grows_with_steps=True)
 
 _OTHER = ("backward fails", "the backward of this operation raises", "see PyTorch's message")
 # A pattern in PyTorch's message, and what to say: the message, the label and the fix.

@@ -44,13 +44,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim
+from gradproof.analysis.claims import Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import also, at, inside_library
 from gradproof.trace import optable
 from gradproof.trace.records import (
     Broadcast,
 )
+
+TRAITS = Traits(order=90)
 
 _LINEAR = optable.SUMS | optable.REDUCTIONS | optable.CASTS | optable.SCALINGS | {"neg"}
 _SQUARES = frozenset({"square", "power", "mse_loss"})

@@ -45,12 +45,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import Claim
+from gradproof.analysis.claims import Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_verdicts import verdicts
 from gradproof.trace.records import (
     CutKind,
 )
+
+TRAITS = Traits(order=60, not_training=True)
 
 _COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "bool", "isclose"})
 _CASTS = frozenset({"long", "int", "short", "byte", "to", "type", "to_int", "to_index", "tensor"})

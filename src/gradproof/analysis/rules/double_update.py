@@ -45,11 +45,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import EVERYTHING, Claim
+from gradproof.analysis.claims import EVERYTHING, Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import split_loss
 from gradproof.analysis.evidence.places import also, at
 from gradproof.trace.training import Optimizer, union
+
+TRAITS = Traits(order=140)
 
 
 def find(analysis: Analysis) -> Iterator[Claim]:
@@ -62,7 +64,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
             label = "holds them as separate parameters, though they share their memory"
             fix = "tie them again before this line, as one parameter: b.weight = a.weight"
             claim = _claim(optimizer, leaves, label, fix)
-            claim.severity = "note" if optimizer.is_linear else "warning"
+            claim.damage = "note" if optimizer.is_linear else "warning"
             yield claim
         yield from _after_another(optimizer)
         yield from _counted_twice(optimizer)

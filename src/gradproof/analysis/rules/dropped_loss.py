@@ -44,7 +44,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import Claim
+from gradproof.analysis.claims import Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import CutUse, Role, has_weights, split_loss
 from gradproof.analysis.evidence.dropped_scalars import (
@@ -62,6 +62,8 @@ from gradproof.trace.records import (
     behind,
     leaves_of,
 )
+
+TRAITS = Traits(order=40)
 
 _NEVER_USED = "a loss is computed and never backpropagated"
 _ADD_IT = "add it to the loss that is backpropagated"
@@ -110,7 +112,7 @@ def _judge(analysis: Analysis, dropped: Dropped) -> Claim | None:
     elif not dropped.is_read and not dropped.is_statistic:
         claim.label, claim.fix = "nothing reads this result", f"{_ADD_IT}, or remove it"
     elif dropped.is_loss:
-        claim.severity, claim.label = "note", "it has a history, and no backward follows it"
+        claim.damage, claim.label = "note", "it has a history, and no backward follows it"
         claim.fix = f"nothing, if it is only for the log; otherwise {_ADD_IT}"
     else:
         return None

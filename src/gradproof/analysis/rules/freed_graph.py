@@ -43,7 +43,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import EVERYTHING, Claim
+from gradproof.analysis.claims import EVERYTHING, Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import also, at
 from gradproof.source import dataflow, syntax
@@ -54,6 +54,8 @@ from gradproof.trace.records import (
     Reuse,
     Value,
 )
+
+TRAITS = Traits(order=10, needs_operations=False, exact_step=True, grows_with_steps=True)
 
 _MESSAGE = "backward runs through a graph that has been freed"
 _CACHES = ("cache", "lru_cache", "cached_property")

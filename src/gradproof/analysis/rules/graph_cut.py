@@ -48,7 +48,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim
+from gradproof.analysis.claims import Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import Role
 from gradproof.analysis.evidence.cut_verdicts import Verdict, verdicts
@@ -63,6 +63,8 @@ from gradproof.trace.records import (
     CutKind,
     leaves_of,
 )
+
+TRAITS = Traits(order=50, not_training=True)
 
 _TO_FREEZE = "if it is meant to stay as it is, call requires_grad_(False) on it"
 _KEEP_IT = (

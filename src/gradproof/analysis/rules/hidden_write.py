@@ -48,7 +48,7 @@ import ast
 import math
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import Claim
+from gradproof.analysis.claims import Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import also, at, inside_library
 from gradproof.report import Severity
@@ -60,6 +60,8 @@ from gradproof.trace.records import (
     Value,
     Write,
 )
+
+TRAITS = Traits(order=70)
 
 _MASK = -1e4
 _USUAL_ADVICE = (

@@ -42,7 +42,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import EVERYTHING, Claim
+from gradproof.analysis.claims import EVERYTHING, Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import also, at, inside_library
 from gradproof.report import Edit
@@ -50,6 +50,8 @@ from gradproof.trace import optable
 from gradproof.trace.records import (
     Overwrite,
 )
+
+TRAITS = Traits(order=20, needs_operations=False, exact_step=True, grows_with_steps=True)
 
 
 def find(analysis: Analysis) -> Iterator[Claim]:

@@ -43,12 +43,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim
+from gradproof.analysis.claims import Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import at, inside_library
 from gradproof.source import readers
 from gradproof.source.sites import Site
 from gradproof.trace.training import Clip, union
+
+TRAITS = Traits(order=150)
 
 _TWICE = 2  # once may be a batch without gradients
 _NO_LIMIT = 1e6
@@ -62,7 +64,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
     for clip in clips:
         if claim := _judge(analysis, clip):
             if is_all_clipped and claim.message == _USELESS:
-                claim.severity = "note"
+                claim.damage = "note"
             claim.leaves, claim.step = clip.leaves & analysis.has_gradient, clip.step
             claim.related = inside_library(clip.site) if clip.site.third_party else []
             yield claim

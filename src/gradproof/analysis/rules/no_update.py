@@ -45,12 +45,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import EVERYTHING, Claim, count
+from gradproof.analysis.claims import EVERYTHING, Claim, Traits, count
 from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
 from gradproof.analysis.evidence.places import also, at, inside_library, switch_around
 from gradproof.report import Severity
 from gradproof.source.sites import Site
 from gradproof.trace.training import Leaf, Optimizer, bits, union
+
+TRAITS = Traits(order=130, not_training=True, needs_operations=False, grows_with_steps=True)
 
 _HOPELESS_SKIPS = 40  # halvings of the loss scale
 _LEAST_MOVED = 0.1  # of the elements of a 16-bit weight

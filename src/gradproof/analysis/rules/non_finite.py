@@ -46,7 +46,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import pairwise
 
-from gradproof.analysis.claims import EVERYTHING, Claim
+from gradproof.analysis.claims import EVERYTHING, Claim, Traits
 from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
 from gradproof.analysis.evidence.nan_origins import Origin, is_nan, mask_after, origin_of
 from gradproof.analysis.evidence.places import also, at, inside_library
@@ -58,6 +58,8 @@ from gradproof.trace.records import (
     Value,
 )
 from gradproof.trace.training import Leaf, bits
+
+TRAITS = Traits(order=30, needs_operations=False, exact_step=True, grows_with_steps=True)
 
 _HALVINGS = 40  # of the scale; any overflow is cured by then
 _AWAY_FROM_ZERO = "keep the input away from 0: x.clamp_min(1e-12), or add an epsilon first"

@@ -69,7 +69,7 @@ import math
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import EVERYTHING, Claim
+from gradproof.analysis.claims import EVERYTHING, Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.blocking_cuts import rebound_leaves
 from gradproof.analysis.evidence.cut_uses import has_weights, split_loss
@@ -83,6 +83,8 @@ from gradproof.trace.records import (
     Backward,
 )
 from gradproof.trace.training import Leaf, Optimizer, bits
+
+TRAITS = Traits(order=120, not_training=True)
 
 _TAKE_TARGETS = optable.LOSSES - {"cdist", "cosine_similarity"} | {"sub"}
 

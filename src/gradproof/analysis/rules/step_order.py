@@ -42,7 +42,7 @@ import ast
 from collections.abc import Iterable, Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim
+from gradproof.analysis.claims import Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.leaks import leak_in
 from gradproof.analysis.evidence.places import also, at
@@ -52,6 +52,8 @@ from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.records import Backward
 from gradproof.trace.training import Leaf, Optimizer, Step, bits, union
+
+TRAITS = Traits(order=100)
 
 _TWICE = 2  # once may be a warm-up or a skipped batch
 _FINDS_NOTHING = "the optimizer never finds a gradient"

@@ -46,7 +46,7 @@ import re
 from collections.abc import Iterator
 from operator import is_
 
-from gradproof.analysis.claims import Claim
+from gradproof.analysis.claims import Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.blocking_cuts import starving_cuts, teachers
 from gradproof.analysis.evidence.places import also, at, inside_library, same_statement
@@ -56,6 +56,8 @@ from gradproof.source import readers
 from gradproof.source.location import Location
 from gradproof.source.sites import Instruction, Site
 from gradproof.trace.training import Leaf, bits, union
+
+TRAITS = Traits(order=170, not_training=True, hidden_by_compile=True)
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _Stacks = dict[Instruction, set[tuple[Instruction, ...]]]  # by their innermost line

@@ -50,7 +50,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import EVERYTHING, Claim
+from gradproof.analysis.claims import EVERYTHING, Claim, Traits
 from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
 from gradproof.analysis.evidence.cut_uses import consumers_of, split_loss, takes_size
 from gradproof.analysis.evidence.places import at, inside_library
@@ -63,6 +63,8 @@ from gradproof.trace.records import (
     leaves_of,
 )
 from gradproof.trace.training import Leaf, bits
+
+TRAITS = Traits(order=110, not_training=True, grows_with_steps=True, hidden_by_compile=True)
 
 _STRUCTURAL = optable.PIECEWISE_CONSTANT | optable.DRAWS | {"normal"}
 _HINGES = ("relu", "clamp", "clamp_min", "clamp_max", "maximum", "max", "minimum", "min")

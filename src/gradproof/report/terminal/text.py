@@ -17,23 +17,22 @@ from gradproof.source.location import Location
 _FRAME = "bold blue"
 _SEVERITY = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _SIGN = {"-": "red", "+": "green"}
-_STATUS = {
-    "clean": ("ok", "bold green"),
-    "findings": ("failed", "bold red"),
-    "script-failed": ("failed", "bold red"),
-    "incomplete": ("incomplete", "bold yellow"),
-    "nothing-watched": ("unchecked", "bold yellow"),
-    "internal-error": ("unchecked", "bold red"),
-}
+_TONES = {**_SEVERITY, "ok": "bold green"}
 
 
 def full(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> Iterator[Text]:
     """Tracebacks, findings, the tables, and last the verdict, where the eye lands."""
     yield from tracebacks(report, screen)
-    for finding in wording.listed(report, verbose):
+    yield from findings_lines(wording.listed(report, verbose), report, screen, verbose)
+    yield from closing(report, screen, verbose, notes_hint)
+
+
+def findings_lines(
+    findings: list[Finding], report: Report, screen: Screen, verbose: bool
+) -> Iterator[Text]:
+    for finding in findings:
         yield from finding_lines(finding, report, screen, verbose)
         yield Text()
-    yield from closing(report, screen, verbose, notes_hint)
 
 
 def closing(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> Iterator[Text]:
@@ -82,13 +81,10 @@ def verdict(
     if report.restored:
         files = screen.text(wording.restored(report, most_files))
         yield from screen.wrap(screen.text("put back: ", "bold cyan"), files)
-    word, style = _STATUS[report.status]
-    if report.status == "findings" and wording.listed(report)[0].severity == "warning":
-        style = _SEVERITY["warning"]
-    lead = screen.text(f"{word}: ", style)
+    lead = screen.text(f"{report.verdict}: ", _TONES[wording.tone(report)])
     yield from screen.wrap(lead, screen.text(wording.headline(report), "bold"))
     facts = wording.facts(report)
-    if notes := sum(not finding.fails for finding in report.findings):
+    if notes := sum(not finding.is_shown for finding in report.findings):
         facts.append(wording.count(notes, "note") + (f" ({notes_hint})" if notes_hint else ""))
     for line in filter(None, [", ".join(facts), *wording.unreached(report)]):
         yield from screen.wrap(Text(" " * len(lead)), screen.text(line, "dim"))
@@ -148,6 +144,8 @@ def finding_lines(
         yield from screen.wrap(
             bullet, screen.text("fix: ", "bold green") + screen.text(finding.fix)
         )
+    if finding.fix_is_unsafe:
+        yield from screen.wrap(bullet, screen.text(wording.UNSAFE_EDIT))
     for hunk in hunks:
         if hunk.file != finding.location.file:
             yield _arrow(f"{hunk.file}:{hunk.lines[0].number}", gutter, screen)
