@@ -14,6 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from gradproof.trace.records import CHECK_FAILED
+
 MARKER = re.compile(r"\s*# fault: (\S+)\s*$")
 ONSET = re.compile(r"^# from step: (\d+)", re.MULTILINE)
 
@@ -49,7 +51,9 @@ def run_folder(folder, *options, script="train.py"):
     os.waitpid(child, 0)
     report = Path(folder, "report.json")
     assert report.exists(), Path(folder, "output.txt").read_text()
-    return json.loads(report.read_text())
+    found = json.loads(report.read_text())
+    assert not any(CHECK_FAILED in line for line in found["unobserved"]), found["unobserved"]
+    return found
 
 
 def run_text(text, *options):

@@ -16,8 +16,6 @@ from gradproof.report import Finding, Report
 DEFAULT_STEPS = 10
 
 _KEYS = ("select", "ignore", "per-file-ignores", "steps", "untrained", "baseline")
-# These complain that a parameter does not train. A wrong gradient is wrong whoever gets it.
-_STARVING_RULES = {"graph-cut", "discrete-op", "unused-parameter", "not-optimized", "zero-gradient"}
 
 
 class SettingsError(ValueError):
@@ -74,8 +72,12 @@ class Settings:
         for pattern, rules in self.per_file_ignores.items():
             if rule in rules and self._is_file(finding.location.file, pattern):
                 return False
-        starves = rule in _STARVING_RULES and finding.parameters
-        return not (starves and all(map(self._is_untrained, finding.parameters)))
+        if not (finding.parameters and all(map(self._is_untrained, finding.parameters))):
+            return True
+        from gradproof.analysis.rules import RULES
+
+        # A wrong gradient is wrong whoever gets it.
+        return not (rule in RULES and RULES[rule].traits.not_training)
 
     def _is_file(self, file: str, pattern: str) -> bool:
         path = Path(file)

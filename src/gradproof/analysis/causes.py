@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from gradproof.analysis.claims import EVERYTHING, Claim, parameters_that
 from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.rules import RULES
+from gradproof.analysis.rules import RULES, Rule
 from gradproof.report import Finding
 from gradproof.source import syntax
 
@@ -19,12 +19,7 @@ def choose(
     analysis: Analysis, keeps: Callable[[Finding], bool], rules: Container[str] = RULES
 ) -> list[tuple[Claim, Finding]]:
     """What to report, gravest first. A parameter is accounted for by the first rule that can."""
-    claims = [
-        replace(claim, rule=claim.rule or rule.name)
-        for rule in RULES.values()
-        if rule.name in rules
-        for claim in rule.find(analysis)
-    ]
+    claims = [c for rule in RULES.values() if rule.name in rules for c in _claims(analysis, rule)]
     explained, chosen = 0, []
     for claim in sorted(claims, key=_weight):
         if not claim.stands_alone:
@@ -38,6 +33,15 @@ def choose(
             chosen += [] if is_ignored(finding) else [(claim, finding)]
     chosen.sort(key=lambda pair: pair[1].sort_key)
     return _one_per_line(chosen)
+
+
+def _claims(analysis: Analysis, rule: Rule) -> list[Claim]:
+    """A rule that raises is listed as not seen, and the other rules go on."""
+    try:
+        return [replace(claim, rule=claim.rule or rule.name) for claim in rule.find(analysis)]
+    except Exception as error:
+        analysis.trace.note_failure(f"the rule {rule.name}", error)
+        return []
 
 
 def _weight(claim: Claim) -> int:
@@ -73,7 +77,7 @@ def _finding(analysis: Analysis, claim: Claim) -> Finding:
 
 def _how_to_declare(claim: Claim) -> str:
     advice = f"if it is meant, add `# gradproof: ignore[{claim.rule}]` to this line"
-    if claim.leaves:
+    if claim.leaves and RULES[claim.rule].traits.not_training:
         advice += ", or list the parameters under `untrained` in [tool.gradproof]"
     return advice
 

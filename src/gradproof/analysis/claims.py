@@ -38,7 +38,7 @@ class Damage(Enum):
 class Claim:
     """A finding, before it has a severity and is known to be a cause and not an effect."""
 
-    damage: Damage | Severity
+    damage: Damage
     location: Location
     message: str  # with a `verb`, it goes on from "3 parameters get"
     label: str
@@ -61,8 +61,6 @@ class Claim:
     @property
     def severity(self) -> Severity:
         """The one place where a severity is set."""
-        if isinstance(self.damage, str):
-            return self.damage
         is_trusted = self.damage is Damage.LIKELY and self.in_library
         if self.damage is Damage.NONE or self.excuse or is_trusted:
             return "note"

@@ -15,11 +15,7 @@ from gradproof.report import Course, Finding, ModuleCourse, Parameter, Report
 from gradproof.trace.records import Trace
 from gradproof.trace.training import Leaf, Sizes, bits, union
 
-_DATED = ("freed-graph", "inplace-overwrite", "non-finite", "autograd-error")  # by one event
-# The rules that need no recorded operations.
-_QUIET = (*_DATED, "no-update", *(rule.name for rule in RULES.values() if rule.whole_run))
-# They give several accounts of one loss: a parameter that does not learn.
-_STARVING = ("graph-cut", "discrete-op", "unused-parameter", "zero-gradient", "not-optimized")
+_QUIET = [rule.name for rule in RULES.values() if not rule.traits.needs_operations]
 _MOST_FINDINGS = 100
 
 Keeps = Callable[[Finding], bool]
@@ -49,7 +45,7 @@ class Chronicle:
     def _began(self, finding: Finding, trace: Trace, onset: int) -> int:
         """A rule can only say where the recording began, or had ended. The guard knows more."""
         step = finding.step or trace.first_step
-        if not onset or finding.rule in _DATED or RULES[finding.rule].whole_run:
+        if not onset or RULES[finding.rule].traits.exact_step:
             return step
         is_unmeasured = not trace.rounds and step == self.slept_at  # updates by hand
         if is_unmeasured or onset < step <= trace.first_step + 1:
@@ -72,16 +68,16 @@ class Chronicle:
                 merged.append((new, leaves))
             elif same in merged and _escalates(same[0], new):
                 merged[merged.index(same)] = new, leaves
-        return sorted(merged, key=lambda pair: not pair[0].fails)[:_MOST_FINDINGS]
+        return sorted(merged, key=lambda pair: pair[0].sort_key)[:_MOST_FINDINGS]
 
     def _accounts_for(self, new: Finding, leaves: int) -> bool:
         earlier = union(
             mask
             for old, mask in self.findings
-            if old.rule in (*_STARVING, "non-finite")
-            and (old.fails or (old.rule == new.rule and not new.fails))
+            if (RULES[old.rule].traits.not_training or old.rule == "non-finite")
+            and (old.fails or (old.rule == new.rule and old.sort_key <= new.sort_key))
         )
-        return new.rule in (*_STARVING, "no-update") and bool(leaves) and not leaves & ~earlier
+        return RULES[new.rule].traits.not_training and bool(leaves) and not leaves & ~earlier
 
     def report(self, trace: Trace) -> Report:
         analysis = Analysis(trace)
@@ -116,7 +112,7 @@ def _place(finding: Finding) -> tuple[str, str, int]:
 
 
 def _escalates(old: Finding, new: Finding) -> bool:
-    return new.fails and not old.fails and new.rule in (*_QUIET, "zero-gradient")
+    return not old.fails and new.sort_key < old.sort_key and RULES[new.rule].traits.grows_with_steps
 
 
 def _course(trace: Trace, modules: dict[Leaf, str]) -> Course | None:

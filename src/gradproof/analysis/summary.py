@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from gradproof import plugins
 from gradproof.analysis import causes, limits
@@ -52,7 +53,12 @@ def summarise(trace: Trace, keeps: Callable[[Finding], bool]) -> Report:
 def with_sections(report: Report, analysis: Analysis) -> Report:
     """Let each check add its own part. A guard calls this again as the run goes on."""
     for section in plugins.modules("section"):
-        report = section.add_to(report, analysis)
+        try:
+            report = section.add_to(report, analysis)
+        except Exception as error:
+            analysis.trace.note_failure(f"the section on {section.__name__.split('.')[-2]}", error)
+            unobserved = dict.fromkeys([*report.unobserved, *analysis.trace.unobserved])
+            report = replace(report, unobserved=list(unobserved))
     return report
 
 

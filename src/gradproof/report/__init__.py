@@ -1,5 +1,6 @@
 """What a run found, and the formats that show it. Nothing here imports torch."""
 
+from gradproof.report.learning import Curve, Learning
 from gradproof.report.model import (
     LOSS,
     SCHEMA,
@@ -26,11 +27,13 @@ __all__ = [
     "LOSS",
     "SCHEMA",
     "Course",
+    "Curve",
     "Edit",
     "Finding",
     "Flow",
     "GradientError",
     "GradientPath",
+    "Learning",
     "Location",
     "ModuleCourse",
     "Parameter",

@@ -6,6 +6,7 @@ import difflib
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from gradproof.report.learning import Learning
 from gradproof.source.location import Location
 
 SCHEMA = 1
@@ -187,6 +188,7 @@ class Report:
     terms: list[Term] = field(default_factory=list)
     course: Course | None = None
     replicated: int = 0  # parameters that were compared between ranks, and agree
+    learning: Learning | None = None
 
     @property
     def schema(self) -> int:

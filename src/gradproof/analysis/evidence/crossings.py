@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import Claim
+from gradproof.analysis.claims import Claim, Damage
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import consumers_of
 from gradproof.analysis.evidence.places import also, at, inside_library
@@ -78,7 +78,7 @@ def _claim(value: Value, crossing: Crossing, wrapper: Wrapper, leaves: int, step
         label = f"the backward of {value.name} hands on this rank's gradient, and sums nothing"
         fix = "all_reduce the incoming gradient first, or use torch.distributed.nn.functional"
     return Claim(
-        "warning",
+        Damage.PARTIAL,
         at(crossing.site),
         "none of the gradient that the other ranks' losses send",
         label,

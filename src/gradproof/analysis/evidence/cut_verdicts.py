@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from gradproof.analysis.claims import Claim
+from gradproof.analysis.claims import Claim, Damage
 from gradproof.analysis.evidence.accidental_cuts import dead_terms, is_accident, is_put_back
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.blocking_cuts import starving_cuts
@@ -18,7 +18,7 @@ from gradproof.analysis.evidence.places import (
     same_statement,
     switch_around,
 )
-from gradproof.report import Edit, Related, Severity
+from gradproof.report import Edit, Related
 from gradproof.source import syntax
 from gradproof.source.location import Location
 from gradproof.trace.records import STATED, Cut, CutKind
@@ -40,13 +40,14 @@ class Verdict:
     """What one cut does, for graph-cut or discrete-op to put into words."""
 
     cut: Cut
-    severity: Severity
+    damage: Damage
     message: str
     leaves: int
     entries: list[CutUse]
     verb: str = ""
     starves: bool = False
     switch: Location | None = None  # where gradients were turned off
+    excuse: str = ""
     twins: list[Cut] = field(default_factory=list)  # other cuts in front of the same leaves
 
     @property
@@ -54,14 +55,15 @@ class Verdict:
         return self.switch or at(self.cut.site)
 
     def claim(self, analysis: Analysis, label: str, fix: str, edits: list[Edit]) -> Claim:
-        is_note, entry = self.severity == "note", next(iter(self.entries), None)
+        is_note, entry = self.damage is Damage.NONE, next(iter(self.entries), None)
         first_step = min((each.backward.step for each in self.entries), default=0)
         return Claim(
-            self.severity,
+            self.damage,
             self.location,
             self.message,
             label,
             f"nothing, if that is meant; otherwise {fix}" if is_note else fix,
+            excuse=self.excuse,
             leaves=self.leaves,
             verb=self.verb,
             related=self._related(entry),
@@ -106,7 +108,7 @@ def _judge_all(analysis: Analysis) -> list[Verdict]:
         for key, entries in analysis.entries_by_cut.items()
         if key not in blamed
     )
-    return sorted([*starving, *filter(None, others)], key=lambda each: each.severity == "note")
+    return sorted([*starving, *filter(None, others)], key=lambda each: each.damage is Damage.NONE)
 
 
 def _merged(analysis: Analysis, found: list[Verdict]) -> list[Verdict]:
@@ -116,21 +118,24 @@ def _merged(analysis: Analysis, found: list[Verdict]) -> list[Verdict]:
             around = switch_around(verdict.cut.site, _SWITCHES)
             verdict.switch = around or _global_switch(analysis, verdict.cut)
         first = merged.setdefault(verdict.switch or same_statement(verdict.cut.site), verdict)
-        if first.severity == verdict.severity:
+        if first.damage == verdict.damage:
             first.leaves |= verdict.leaves
     return list(merged.values())
 
 
 def _starving(analysis: Analysis, cut: Cut, leaves: int, twins: list[Cut]) -> Verdict:
     entries = analysis.entries_by_cut.get(cut.key, [])
-    verdict = Verdict(cut, "error", "no gradient", leaves, entries, "get", True, twins=twins)
+    verdict = Verdict(cut, Damage.SEVERE, "no gradient", leaves, entries, "get", True, twins=twins)
     if not leaves & ~analysis.stopped and not analysis.failed_backward:
         verdict.message = "no gradient any more"
         if cut.kind in (CutKind.DETACH, CutKind.NO_GRAD):  # as when a stage is frozen on schedule
             in_vain = any(
                 entry.backward.wasted > 1 and not entry.backward.used for entry in entries
             )
-            verdict.severity = "warning" if in_vain else "note"
+            verdict.damage = Damage.PARTIAL
+            verdict.excuse = (
+                "" if in_vain else "they trained at first, as when a stage is frozen on a schedule"
+            )
     return verdict
 
 
@@ -145,13 +150,13 @@ def _judge(analysis: Analysis, all_entries: list[CutUse]) -> Verdict | None:
     leaves = cut.leaves & (analysis.expected_to_train or analysis.has_gradient)
     sure = [entry for entry in trained if not _is_doubtful(analysis, entry)]
     if terms := dead_terms(sure, all_entries):
-        return Verdict(cut, "warning", "a loss term sends no gradient", leaves, terms)
+        return Verdict(cut, Damage.PARTIAL, "a loss term sends no gradient", leaves, terms)
     if cut.kind is CutKind.COLLECTIVE and is_put_back(all_entries):
         return None
     if cut.site.third_party and cut.kind is not CutKind.COLLECTIVE:
         return None  # short of measured damage, a library knows what it does
     if sure and is_accident(analysis, cut, sure, all_entries):
-        return Verdict(cut, "warning", "only part of the gradient", leaves, sure, "get")
+        return Verdict(cut, Damage.PARTIAL, "only part of the gradient", leaves, sure, "get")
     return _note(cut, leaves, trained or ([] if leaves & analysis.has_gradient else entries))
 
 
@@ -168,7 +173,7 @@ def _note(cut: Cut, leaves: int, entries: list[CutUse]) -> Verdict | None:
     if not doubts:
         return None
     message = f"a value with no gradient is used as {_USED_AS[doubts[0].role]}"
-    return Verdict(cut, "note", message, leaves, doubts)
+    return Verdict(cut, Damage.NONE, message, leaves, doubts)
 
 
 def _global_switch(analysis: Analysis, cut: Cut) -> Location | None:

@@ -1,38 +1,21 @@
 """The rules. Each reads the trace and returns claims; none imports torch, or another rule.
 
-A rule is one module with a `find` function. Its docstring is the rule's documentation.
+A rule is one module with a `find` function, here or as `checks/NAME/rule_*.py`. Its docstring is
+the rule's documentation, and its `TRAITS` say how the rest of gradproof treats it.
 """
 
 from __future__ import annotations
 
+import importlib
 import inspect
+import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import ModuleType
 
 from gradproof import plugins
-from gradproof.analysis.claims import Claim
+from gradproof.analysis.claims import Claim, Traits
 from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.rules import (
-    autograd_error,
-    broadcast,
-    discrete_op,
-    double_update,
-    dropped_loss,
-    freed_graph,
-    graph_cut,
-    hidden_write,
-    inplace_overwrite,
-    misplaced_clip,
-    no_update,
-    non_finite,
-    not_optimized,
-    step_order,
-    unsynced_ranks,
-    unused_parameter,
-    wrong_backward,
-    zero_gradient,
-)
 
 
 @dataclass(frozen=True)
@@ -43,48 +26,22 @@ class Rule:
     summary: str
     doc: str
     find: Callable[[Analysis], Iterable[Claim]]
-    whole_run: bool  # it needs no recorded operations, so a guard runs it between recordings too
+    traits: Traits
 
 
 def _rule(module: ModuleType) -> Rule:
     name, doc = module.__name__.rpartition(".")[2], inspect.cleandoc(module.__doc__ or "")
     name = name.removeprefix("rule_").replace("_", "-")
-    return Rule(name, doc.partition("\n")[0], doc, module.find, getattr(module, "WHOLE_RUN", False))
+    return Rule(name, doc.partition("\n")[0], doc, module.find, getattr(module, "TRAITS", Traits()))
 
 
-# From causes to effects. The order matters to `causes.choose` alone.
-_MODULES = (
-    freed_graph,
-    inplace_overwrite,
-    non_finite,
-    dropped_loss,
-    graph_cut,
-    discrete_op,
-    hidden_write,
-    wrong_backward,
-    broadcast,
-    step_order,
-    zero_gradient,
-    not_optimized,
-    no_update,
-    double_update,
-    misplaced_clip,
-    autograd_error,
-    unused_parameter,
-    unsynced_ranks,
-)
+def _load() -> list[Rule]:
+    core = [importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)]
+    rules = map(_rule, [*core, *plugins.modules("rule_*")])
+    return sorted(rules, key=lambda rule: (rule.traits.order, rule.name))
 
 
-def _in_order() -> list[Rule]:
-    """A check's rule comes last, unless its `BEFORE` names a rule whose findings it causes."""
-    rules = list(map(_rule, _MODULES))
-    for module in plugins.modules("rule_*"):
-        names = [*(rule.name for rule in rules), None]
-        rules.insert(names.index(getattr(module, "BEFORE", None)), _rule(module))
-    return rules
-
-
-RULES = {rule.name: rule for rule in _in_order()}
+RULES = {rule.name: rule for rule in _load()}
 
 
 def rule_docs() -> dict[str, str]:

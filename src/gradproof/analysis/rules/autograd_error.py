@@ -44,7 +44,7 @@ import re
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import EVERYTHING, Claim, Traits
+from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_verdicts import verdicts
 from gradproof.analysis.evidence.places import also, at, inside_library, switch_around
@@ -147,7 +147,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
     for raised in trace.raised.values():
         words = next((w for text, w in _ERRORS.items() if re.search(text, raised.text)), None)
         if raised.text in trace.crash and (words or raised.cause):
-            claim = Claim("error", at(raised.cause or raised.site), *words or _OTHER)
+            claim = Claim(Damage.SEVERE, at(raised.cause or raised.site), *words or _OTHER)
             claim.details, claim.step = [raised.text.partition("\n")[0]], raised.step
             claim.explains = EVERYTHING  # the run ended here
             _point_at_switch(analysis, raised, claim)

@@ -44,7 +44,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim, Traits
+from gradproof.analysis.claims import Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import also, at, inside_library
 from gradproof.trace import optable
@@ -67,7 +67,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
                 left, right = list(found.left), list(found.right)
                 is_own_affair = found.site.third_party and not found.has_constant
                 yield Claim(
-                    "note" if is_own_affair or found.result in paired else "warning",
+                    Damage.NONE if is_own_affair or found.result in paired else Damage.PARTIAL,
                     at(found.site),
                     f"{left} and {right} broadcast to {list(found.result)} on the way to the loss",
                     "pairs every element of one with every element of the other",

@@ -45,7 +45,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import EVERYTHING, Claim, Traits
+from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import split_loss
 from gradproof.analysis.evidence.places import also, at
@@ -64,7 +64,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
             label = "holds them as separate parameters, though they share their memory"
             fix = "tie them again before this line, as one parameter: b.weight = a.weight"
             claim = _claim(optimizer, leaves, label, fix)
-            claim.damage = "note" if optimizer.is_linear else "warning"
+            claim.damage = Damage.NONE if optimizer.is_linear else Damage.PARTIAL
             yield claim
         yield from _after_another(optimizer)
         yield from _counted_twice(optimizer)
@@ -90,7 +90,7 @@ def _counted_twice(optimizer: Optimizer) -> Iterator[Claim]:
         parts = split_loss(second, EVERYTHING)[0]
         if second.count > 1 and not parts.isdisjoint(first.roots):
             yield Claim(
-                "warning",
+                Damage.PARTIAL,
                 at(second.site),
                 "a loss is backpropagated twice for one step",
                 "includes a loss whose gradient is already there",
@@ -104,4 +104,4 @@ def _counted_twice(optimizer: Optimizer) -> Iterator[Claim]:
 def _claim(optimizer: Optimizer, leaves: int, label: str, fix: str) -> Claim:
     where = at(optimizer.made or optimizer.latest.site)
     message = "updated twice on each step"
-    return Claim("warning", where, message, label, fix, leaves=leaves, verb="are")
+    return Claim(Damage.PARTIAL, where, message, label, fix, leaves=leaves, verb="are")

@@ -44,7 +44,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import Claim, Traits
+from gradproof.analysis.claims import Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import CutUse, Role, has_weights, split_loss
 from gradproof.analysis.evidence.dropped_scalars import (
@@ -53,7 +53,7 @@ from gradproof.analysis.evidence.dropped_scalars import (
     overwritten_scalars,
 )
 from gradproof.analysis.evidence.places import also, at
-from gradproof.report import Related, Severity
+from gradproof.report import Related
 from gradproof.source.location import Location
 from gradproof.trace import optable
 from gradproof.trace.records import (
@@ -86,9 +86,9 @@ def _overwritten(dropped: Dropped) -> Claim:
     fix = "add them up with +=, or call backward() in the loop; if the last is meant, move this out"
     leaves = dropped.leaves & dropped.analysis.expected_to_train
     is_sure = dropped.is_loss and not (dropped.site.third_party or dropped.adds_nothing)
-    severity: Severity = "warning" if is_sure else "note"
+    damage: Damage = Damage.PARTIAL if is_sure else Damage.NONE
     return Claim(
-        severity, at(dropped.site), _NEVER_USED, label, fix, leaves=leaves, step=dropped.step
+        damage, at(dropped.site), _NEVER_USED, label, fix, leaves=leaves, step=dropped.step
     )
 
 
@@ -102,7 +102,7 @@ def _judge(analysis: Analysis, dropped: Dropped) -> Claim | None:
         return _starves(analysis, where, starved)
     if leaves & (analysis.starved | analysis.never_nonzero) or dropped.adds_nothing:
         return None
-    claim = Claim("warning", where, _NEVER_USED, "", _ADD_IT, leaves=leaves)
+    claim = Claim(Damage.PARTIAL, where, _NEVER_USED, "", _ADD_IT, leaves=leaves)
     if (part := dropped.backpropagated_part) is not None and not dropped.has_a_way_in:
         claim.label, claim.fix = "only a part of this sum is", "call backward() on this sum"
         claim.related = also("the part that is backpropagated is computed", part.site)
@@ -112,7 +112,7 @@ def _judge(analysis: Analysis, dropped: Dropped) -> Claim | None:
     elif not dropped.is_read and not dropped.is_statistic:
         claim.label, claim.fix = "nothing reads this result", f"{_ADD_IT}, or remove it"
     elif dropped.is_loss:
-        claim.damage, claim.label = "note", "it has a history, and no backward follows it"
+        claim.damage, claim.label = Damage.NONE, "it has a history, and no backward follows it"
         claim.fix = f"nothing, if it is only for the log; otherwise {_ADD_IT}"
     else:
         return None
@@ -121,7 +121,7 @@ def _judge(analysis: Analysis, dropped: Dropped) -> Claim | None:
 
 def _starves(analysis: Analysis, where: Location, starved: int) -> Claim | None:
     label = "this loss is never backpropagated"
-    claim = Claim("error", where, "no gradient", label, f"{_ADD_IT}, or call its backward()")
+    claim = Claim(Damage.SEVERE, where, "no gradient", label, f"{_ADD_IT}, or call its backward()")
     claim.leaves, claim.verb, claim.stop = starved, "get", Related(label, where)
     if any(entry.cut.leaves & starved for entry in analysis.entries):
         return claim if _is_the_cause(analysis, starved) else None
@@ -181,7 +181,7 @@ def _constant_terms(analysis: Analysis) -> Iterator[Claim]:
             found = term.comparison
             if consumer and found and found.is_measured and not leaves_of(term.cuts) & meant:
                 yield Claim(
-                    "note" if found.one_sided or found.site.third_party else "warning",
+                    Damage.NONE if found.one_sided or found.site.third_party else Damage.PARTIAL,
                     at(found.site),
                     "a loss term is a constant",
                     "neither side comes from a parameter that trains",

@@ -43,7 +43,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import EVERYTHING, Claim, Traits
+from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import also, at
 from gradproof.source import dataflow, syntax
@@ -77,7 +77,14 @@ def find(analysis: Analysis) -> Iterator[Claim]:
         step = reuse.backward.step
         # The run ended here, so it shows nothing about what would train.
         yield Claim(
-            "error", where, _MESSAGE, label, fix, related=related, step=step, explains=EVERYTHING
+            Damage.SEVERE,
+            where,
+            _MESSAGE,
+            label,
+            fix,
+            related=related,
+            step=step,
+            explains=EVERYTHING,
         )
 
 

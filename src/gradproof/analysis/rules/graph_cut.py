@@ -48,7 +48,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim, Traits
+from gradproof.analysis.claims import Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import Role
 from gradproof.analysis.evidence.cut_verdicts import Verdict, verdicts
@@ -229,7 +229,7 @@ def _taken_as_numbers(analysis: Analysis) -> Iterator[Claim]:
             if is_lost and value.op != optable.FUNCTION and value.leaves & backward.reached:
                 where, label = at(value.site), f"{value.name} takes this argument as a plain number"
                 yield Claim(
-                    "error",
+                    Damage.SEVERE,
                     where,
                     "no gradient",
                     label,

@@ -48,10 +48,9 @@ import ast
 import math
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import Claim, Traits
+from gradproof.analysis.claims import Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import also, at, inside_library
-from gradproof.report import Severity
 from gradproof.source import dataflow, syntax
 from gradproof.source.location import Location
 from gradproof.source.sites import Site
@@ -118,10 +117,10 @@ def _claim(analysis: Analysis, write: Write, victim: Value, saved: bool) -> Clai
         message = "an activation is changed behind autograd's back"
         related += also("the gradient is still that of the value made", victim.site)
     is_doubtful = _is_usual(write) or (write.site.third_party and not saved)
-    severity: Severity = "note" if is_doubtful else "error" if saved else "warning"
+    damage: Damage = Damage.NONE if is_doubtful else Damage.SEVERE if saved else Damage.PARTIAL
     leaves = victim.leaves & (analysis.expected_to_train or analysis.has_gradient)
     return Claim(
-        severity,
+        damage,
         where,
         message,
         label,

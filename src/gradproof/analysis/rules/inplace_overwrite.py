@@ -42,7 +42,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import EVERYTHING, Claim, Traits
+from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import also, at, inside_library
 from gradproof.report import Edit
@@ -65,7 +65,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
                 "the old value is needed for the gradient of the operation", found.needed_by.site
             )
         yield Claim(
-            "error",
+            Damage.SEVERE,
             at(found.site),
             message,
             label,

@@ -43,7 +43,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim, Traits
+from gradproof.analysis.claims import Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import at, inside_library
 from gradproof.source import readers
@@ -64,7 +64,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
     for clip in clips:
         if claim := _judge(analysis, clip):
             if is_all_clipped and claim.message == _USELESS:
-                claim.damage = "note"
+                claim.damage = Damage.NONE
             claim.leaves, claim.step = clip.leaves & analysis.has_gradient, clip.step
             claim.related = inside_library(clip.site) if clip.site.third_party else []
             yield claim
@@ -72,7 +72,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
         if not (site.library or readers.is_read(site)):
             label = "makes a clipped copy, which nothing reads"
             fix = "clip in place, as with grad.clamp_(), or call nn.utils.clip_grad_value_"
-            yield Claim("warning", at(site), _USELESS, label, fix, leaves=leaves)
+            yield Claim(Damage.PARTIAL, at(site), _USELESS, label, fix, leaves=leaves)
 
 
 def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
@@ -82,16 +82,16 @@ def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
         label = "compares its limit with a gradient that is multiplied by the loss scale"
         fix = "call scaler.unscale_(optimizer) before this line"
         return Claim(
-            "error", where, message, label, fix, edits=fixes.unscale_before(clip.site, step)
+            Damage.SEVERE, where, message, label, fix, edits=fixes.unscale_before(clip.site, step)
         )
     if clip.limit is not None and clip.limit <= 0 and clip.leaves & analysis.has_gradient:
         message = f"gradients are clipped to a norm of {clip.limit:g}"
         label = "turns every gradient round" if clip.limit else "makes every gradient zero"
-        return Claim("error", where, message, label, "to turn clipping off, skip the call")
+        return Claim(Damage.SEVERE, where, message, label, "to turn clipping off, skip the call")
     if clip.given_nothing >= _TWICE and clip.applied <= 1:
         fix = "pass a list, or call parameters() again: a generator can be used only once"
         label = "is given no parameters" + " after its first call" * clip.applied
-        return Claim("warning", where, _USELESS, label, fix)
+        return Claim(Damage.PARTIAL, where, _USELESS, label, fix)
     if clip.applied or not analysis.trace.steps or _is_used_otherwise(analysis, clip):
         return None
     between = "clip between backward() and step()"
@@ -101,14 +101,21 @@ def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
         label = "a step has already applied these gradients"
         fix = f"{between}, on the parameters that are about to step"
         return Claim(
-            "note" if only_measures else "warning", where, _USELESS, label, fix, edits=edits
+            Damage.NONE if only_measures else Damage.PARTIAL,
+            where,
+            _USELESS,
+            label,
+            fix,
+            edits=edits,
         )
     if clip.cleared_unused >= _TWICE or (clip.too_early >= _TWICE and step is None):
         label = "no step applies the gradients of these parameters after it"
         fix = "clip the parameters of the optimizer that steps next"
-        return Claim("warning", where, _USELESS, label, fix)
+        return Claim(Damage.PARTIAL, where, _USELESS, label, fix)
     if clip.too_early >= _TWICE and clip.leaves & analysis.has_gradient:
-        return Claim("warning", where, _USELESS, "there are no gradients yet", between, edits=edits)
+        return Claim(
+            Damage.PARTIAL, where, _USELESS, "there are no gradients yet", between, edits=edits
+        )
     return None
 
 

@@ -45,10 +45,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import EVERYTHING, Claim, Traits, count
+from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits, count
 from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
 from gradproof.analysis.evidence.places import also, at, inside_library, switch_around
-from gradproof.report import Severity
 from gradproof.source.sites import Site
 from gradproof.trace.training import Leaf, Optimizer, bits, union
 
@@ -76,9 +75,9 @@ def find(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _at_step(
-    optimizer: Optimizer, severity: Severity, leaves: int, message: str, label: str, fix: str
+    optimizer: Optimizer, damage: Damage, leaves: int, message: str, label: str, fix: str
 ) -> Claim:
-    claim = Claim(severity, at(optimizer.latest.site), message, label, fix, leaves=leaves)
+    claim = Claim(damage, at(optimizer.latest.site), message, label, fix, leaves=leaves)
     claim.related = also("the optimizer was made", optimizer.made)
     return claim
 
@@ -103,7 +102,7 @@ def _all_frozen(
     site = (frozen and frozen.site) or optimizers[0].made
     site = site or (optimizers[0].steps or analysis.trace.failed_backward)[0].site
     return Claim(
-        "error",
+        Damage.SEVERE,
         at(site),
         "nothing that the optimizer holds requires a gradient",
         "freezes them" if frozen else "all of its parameters are frozen",
@@ -121,7 +120,7 @@ def _skipped(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     if never_stepped or skips >= _HOPELESS_SKIPS:
         claim = _at_step(
             optimizer,
-            "error",
+            Damage.SEVERE,
             optimizer.trained,
             f"the GradScaler has skipped {count(skips, 'step')} in a row",
             "finds an overflow every time",
@@ -141,7 +140,11 @@ def _zero_rate(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     may_be_meant = others_go_on if has_trained else not analysis.is_settled
     claim = _at_step(
         optimizer,
-        "note" if may_be_meant else "warning" if has_trained or others_go_on else "error",
+        Damage.NONE
+        if may_be_meant
+        else Damage.PARTIAL
+        if has_trained or others_go_on
+        else Damage.SEVERE,
         optimizer.trained,
         f"the learning rate has been 0 for {count(last - since + 1, 'step')}",
         "moves nothing",
@@ -164,7 +167,7 @@ def _unmoved(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     if rounded and optimizer.is_builtin:
         yield _at_step(
             optimizer,
-            "note" if is_warming_up else "warning",
+            Damage.NONE if is_warming_up else Damage.PARTIAL,
             bits(rounded),
             f"updates round away in {rounded[0].dtype}",
             "leaves nearly every element of these weights as it was",
@@ -183,7 +186,7 @@ def _stood_still(
     is_sure = analysis.is_settled or (optimizer.is_builtin and not is_warming_up)
     return _at_step(
         optimizer,
-        "error" if is_sure and not has_converged else "note",
+        Damage.SEVERE if is_sure and not has_converged else Damage.NONE,
         bits(still),
         f"{count(optimizer.count, 'step')} moved no weight",
         f"is given gradients, and a rate of {optimizer.rates[1]:g}",
@@ -195,7 +198,7 @@ def _stood_still(
 
 def _vanished(optimizer: Optimizer, vanished: list[Leaf], largest: float) -> Claim:
     return Claim(
-        "note",
+        Damage.NONE,
         at(vanished[0].made or optimizer.latest.site),
         "a gradient too small to change any weight",
         "the gradient has vanished by the time that it gets here",
@@ -219,7 +222,7 @@ def _replaced(optimizer: Optimizer) -> Iterator[Claim]:
         if leaves := step.replaced & step.trainable & ~step.present:
             claim = _at_step(
                 optimizer,
-                "warning",
+                Damage.PARTIAL,
                 leaves,
                 "replaced between backward and the step",
                 "finds no gradient on the new tensors, and the old ones' is lost",
@@ -233,7 +236,7 @@ def _stale_casts(analysis: Analysis) -> Iterator[Claim]:
     for backward in analysis.trace.backwards:
         if backward.stale:
             yield Claim(
-                "error",
+                Damage.SEVERE,
                 switch_around(backward.site, ("autocast",)) or at(backward.site),
                 "the forward pass does not see the updates",
                 "autocast keeps its casts of the weights until it is left",
@@ -250,7 +253,7 @@ def _underflows(analysis: Analysis) -> Iterator[Claim]:
             leaves := found[0].value.leaves & analysis.expected_to_train
         ):
             yield Claim(
-                "warning",
+                Damage.PARTIAL,
                 at(site),
                 f"{lost:.0%} of a gradient underflows in float16",
                 "its gradient is too small for float16",
@@ -268,7 +271,7 @@ def _freezing(analysis: Analysis) -> Iterator[Claim]:
         for key in _freezes(analysis, leaf):
             groups[key] = groups.get(key, 0) | leaf.bit
     for (site, step, words), leaves in groups.items():
-        yield Claim("note", at(site), *words, leaves=leaves, verb="are", step=step)
+        yield Claim(Damage.NONE, at(site), *words, leaves=leaves, verb="are", step=step)
 
 
 def _freezes(analysis: Analysis, leaf: Leaf) -> Iterator[tuple[Site, int, tuple[str, str, str]]]:

@@ -46,11 +46,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import pairwise
 
-from gradproof.analysis.claims import EVERYTHING, Claim, Traits
+from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
 from gradproof.analysis.evidence.nan_origins import Origin, is_nan, mask_after, origin_of
 from gradproof.analysis.evidence.places import also, at, inside_library
-from gradproof.report import Severity
 from gradproof.trace import optable
 from gradproof.trace.records import (
     NonFinite,
@@ -98,32 +97,36 @@ def find(analysis: Analysis) -> Iterator[Claim]:
             for leaf in trace.each(found.leaves)
             if leaf.is_parameter or leaf.optimizers or leaf.grad_read or not analysis.stepped
         )
-        severity = _severity(analysis, found, leaves) if leaves else None
+        damage = _damage(analysis, found, leaves) if leaves else None
         if (
             not found.leaves and origin_of(found) is not None
         ):  # the gradient is finite, or never came
-            severity = "warning" if found.backward.values[0].first_backward else "error"
-        if severity is not None:
-            claims.append(_claim(found, leaves, severity))
+            damage = Damage.PARTIAL if found.backward.values[0].first_backward else Damage.SEVERE
+        if damage is not None:
+            claims.append(_claim(found, leaves, damage))
     yield from sorted(claims, key=lambda claim: claim.step)
 
 
-def _severity(analysis: Analysis, found: NonFinite, leaves: int) -> Severity | None:
+def _damage(analysis: Analysis, found: NonFinite, leaves: int) -> Damage | None:
     optimizers = [o for o in analysis.trace.optimizers if o.has_stepped and o.leaves & leaves]
     if any(s.non_finite & leaves and not s.skipped for each in optimizers for s in each.steps):
-        return "error"
+        return Damage.SEVERE
     if found.skipped_since:
-        return "error"
+        return Damage.SEVERE
     if found.backward.scaled:
         return _under_scaler(found, max((each.skips_in_a_row for each in optimizers), default=0))
     if optimizers:
-        return "note"  # the program has repaired the gradient, or has skipped the step
+        return Damage.NONE  # the program has repaired the gradient, or has skipped the step
     each_leaf = list(analysis.trace.each(leaves))
     was_finite = any(norm is not None for leaf in each_leaf for norm in leaf.norms)
     is_apart = not found.backward.accumulates or all(map(_is_tried_again, each_leaf))
     is_proposal = is_apart and not any(leaf.updated for leaf in each_leaf)
     is_skipped = found.last_at < analysis.trace.last_backward - 1 and _recovers(analysis, found)
-    return "note" if (is_proposal and was_finite) or (analysis.stepped and is_skipped) else "error"
+    return (
+        Damage.NONE
+        if (is_proposal and was_finite) or (analysis.stepped and is_skipped)
+        else Damage.SEVERE
+    )
 
 
 def _is_tried_again(leaf: Leaf) -> bool:
@@ -139,15 +142,15 @@ def _recovers(analysis: Analysis, found: NonFinite) -> bool:
     )
 
 
-def _under_scaler(found: NonFinite, skips_in_a_row: int) -> Severity | None:
+def _under_scaler(found: NonFinite, skips_in_a_row: int) -> Damage | None:
     """Overflow is how a scaler finds its scale. A NaN that no scale cures is something else."""
     is_singular = found.nan or 0 in found.operands
     is_fresh = found.from_finite and found.maker and found.maker.op in optable.SINGULAR
     origin = origin_of(found)
     is_forward = origin is not None and not origin.value.site.within("/grad_scaler.py")
     if is_forward or (is_fresh and is_singular):
-        return "error" if skips_in_a_row >= PATIENCE else "note"
-    return "error" if skips_in_a_row >= _HALVINGS and found.maker and found.nan else None
+        return Damage.SEVERE if skips_in_a_row >= PATIENCE else Damage.NONE
+    return Damage.SEVERE if skips_in_a_row >= _HALVINGS and found.maker and found.nan else None
 
 
 def _spoiled_by_step(analysis: Analysis, found: SpoiledWeights) -> Claim:
@@ -155,7 +158,7 @@ def _spoiled_by_step(analysis: Analysis, found: SpoiledWeights) -> Claim:
     if any(leaf.dtype == "float16" for leaf in analysis.trace.each(found.leaves)):
         fix = "keep the weights in float32 and use autocast: in float16 an eps of 1e-8 is 0"
     return Claim(
-        "error",
+        Damage.SEVERE,
         at(found.site),
         "NaN or inf after this step",
         "is given finite weights and gradients",
@@ -168,7 +171,7 @@ def _spoiled_by_step(analysis: Analysis, found: SpoiledWeights) -> Claim:
     )
 
 
-def _claim(found: NonFinite, leaves: int, severity: Severity) -> Claim:
+def _claim(found: NonFinite, leaves: int, damage: Damage) -> Claim:
     origin = origin_of(found)
     culprit = origin.value if origin else found.maker
     site = culprit.site if culprit else found.backward.site
@@ -188,7 +191,7 @@ def _claim(found: NonFinite, leaves: int, severity: Severity) -> Claim:
             related += also("too late for the gradient, it is masked", mask.site)
             fix = "select the valid entries before this line, or use gradproof.ops.apply_where"
     return Claim(
-        severity,
+        damage,
         at(site),
         "a NaN or infinite gradient" if leaves else "the loss is NaN or inf",
         label,
@@ -198,7 +201,7 @@ def _claim(found: NonFinite, leaves: int, severity: Severity) -> Claim:
         related=related,
         details=details,
         step=found.step,
-        explains=EVERYTHING if severity == "error" else 0,  # all that follows is NaN
+        explains=EVERYTHING if damage is Damage.SEVERE else 0,  # all that follows is NaN
     )
 
 

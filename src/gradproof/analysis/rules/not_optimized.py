@@ -69,12 +69,12 @@ import math
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import EVERYTHING, Claim, Traits
+from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.blocking_cuts import rebound_leaves
 from gradproof.analysis.evidence.cut_uses import has_weights, split_loss
 from gradproof.analysis.evidence.places import also, at
-from gradproof.report import Edit, Related, Severity
+from gradproof.report import Edit, Related
 from gradproof.source import dataflow, syntax
 from gradproof.source.location import Location
 from gradproof.source.sites import Site
@@ -96,7 +96,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
         if leaves := rebound_leaves(analysis, cut):
             label = "makes a new leaf, and the optimizer keeps the old one"
             fix = "change the tensor in place, under torch.no_grad()"
-            yield _claim(list(trace.each(leaves)), "error", at(cut.site), label, fix)
+            yield _claim(list(trace.each(leaves)), Damage.SEVERE, at(cut.site), label, fix)
     groups: dict[tuple[str, object], list[Leaf]] = {}
     for leaf in trace.each(analysis.has_gradient):
         is_alone = not (leaf.optimizers or leaf.has_moved) or _was_dropped(analysis, leaf)
@@ -176,14 +176,14 @@ def _is_data_in(backward: Backward, leaf: Leaf) -> bool:
 
 def _claim(
     leaves: list[Leaf],
-    severity: Severity,
+    damage: Damage,
     where: Location,
     label: str,
     fix: str,
     related: list[Related] | None = None,
     edits: list[Edit] | None = None,
 ) -> Claim:
-    claim = Claim(severity, where, "a gradient and no update", label, fix, verb="get")
+    claim = Claim(damage, where, "a gradient and no update", label, fix, verb="get")
     claim.leaves, claim.related, claim.edits = bits(leaves), related or [], edits or []
     return claim
 
@@ -197,7 +197,9 @@ def _rebound(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     label = "makes a new tensor, and the model keeps the old one"
     fix = "update in place, under torch.no_grad(): p -= rate * p.grad"
     made = also("it was made", leaves[0].made)
-    return _claim(leaves, "error", at(site), label, fix, made, fixes.in_place(site.instruction))
+    return _claim(
+        leaves, Damage.SEVERE, at(site), label, fix, made, fixes.in_place(site.instruction)
+    )
 
 
 def _successor(analysis: Analysis, leaves: list[Leaf]) -> Claim:
@@ -206,7 +208,7 @@ def _successor(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     if any(analysis.successors[leaf].shape != leaf.shape for leaf in leaves):
         fix = "give them to the optimizer with add_param_group(), or make a new optimizer"
     where = at(leaves[0].attached or _origin(analysis, leaves[0]))
-    claim = _claim(leaves, "error", where, label, fix)
+    claim = _claim(leaves, Damage.SEVERE, where, label, fix)
     claim.explains = bits(analysis.successors[leaf] for leaf in leaves)
     claim.step = analysis.onset(claim.explains)
     return claim
@@ -215,15 +217,17 @@ def _successor(analysis: Analysis, leaves: list[Leaf]) -> Claim:
 def _rebuilt(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     site = _origin(analysis, leaves[0])
     leaves = [leaf for leaf in leaves if leaf in analysis.shown] or leaves  # one of each generation
-    severity: Severity = "note" if site.third_party and not site.within("/torch/nn/") else "error"
+    damage: Damage = (
+        Damage.NONE if site.third_party and not site.within("/torch/nn/") else Damage.SEVERE
+    )
     fix = "build it once, in __init__; nn.LazyLinear and its kin infer their input size"
-    return _claim(leaves, severity, at(site), "makes new random weights on every step", fix)
+    return _claim(leaves, damage, at(site), "makes new random weights on every step", fix)
 
 
 def _non_leaf(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     site = analysis.trace.long_lived[leaves[0].bit].site
     edits = fixes.cast_first(site.instruction)
-    return _claim(leaves, "error", at(site), _NON_LEAF_LABEL, _NON_LEAF_FIX, edits=edits)
+    return _claim(leaves, Damage.SEVERE, at(site), _NON_LEAF_LABEL, _NON_LEAF_FIX, edits=edits)
 
 
 _NON_LEAF_LABEL = "the result is computed from a leaf, so it is not one"
@@ -243,7 +247,7 @@ def _non_leaves(analysis: Analysis) -> Iterator[Claim]:
             else _NON_LEAF_FIX
         )
         message = "a tensor that should train is not a leaf, so it has no .grad"
-        yield Claim("error", at(site), message, _NON_LEAF_LABEL, fix, leaves=value.leaves)
+        yield Claim(Damage.SEVERE, at(site), message, _NON_LEAF_LABEL, fix, leaves=value.leaves)
 
 
 def _hidden(analysis: Analysis, leaves: list[Leaf]) -> Claim:
@@ -265,7 +269,7 @@ def _hidden(analysis: Analysis, leaves: list[Leaf]) -> Claim:
         label = f"`.parameters()` does not look inside {first.unregistered_attribute}"
         fix = "use nn.ModuleList or nn.ModuleDict (nn.ParameterList for bare parameters)"
     frozen = all(leaf.in_eval for leaf in leaves)
-    return _claim(leaves, "note" if frozen else "error", where, label, fix, [], changes)
+    return _claim(leaves, Damage.NONE if frozen else Damage.SEVERE, where, label, fix, [], changes)
 
 
 def _left_out(analysis: Analysis, leaves: list[Leaf]) -> Claim:
@@ -276,20 +280,20 @@ def _left_out(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     if optimizer is not None and _is_stale(analysis, optimizer, leaves):
         label = "holds the parameters from before they were replaced"
         fix = "make the optimizer after the model has its final layers"
-        claim = _claim(leaves, "error", where, label, fix, made)
+        claim = _claim(leaves, Damage.SEVERE, where, label, fix, made)
         claim.explains = optimizer.trained & (analysis.starved | analysis.stopped)
         claim.stop = Related("it was replaced after the optimizer was made", where)
         return claim
     if optimizer is not None and all(leaf.unfrozen_at > optimizer.born for leaf in leaves):
         fix = "pass them to optimizer.add_param_group() when they are unfrozen"
-        return _claim(leaves, "warning", where, "was made while they were frozen", fix, made)
+        return _claim(leaves, Damage.PARTIAL, where, "was made while they were frozen", fix, made)
     is_fixed = all(
         leaf.loaded or leaf.in_eval or _is_first_state(analysis, leaf) for leaf in leaves
     )
     frozen = is_fixed or _is_backbone(analysis, leaves)
     fix = "give them to the optimizer; if they are meant to stay fixed, call requires_grad_(False)"
     label = "they are in no optimizer"
-    return _claim(leaves, "note" if frozen else "warning", where, label, fix, made)
+    return _claim(leaves, Damage.NONE if frozen else Damage.PARTIAL, where, label, fix, made)
 
 
 def _is_first_state(analysis: Analysis, leaf: Leaf) -> bool:

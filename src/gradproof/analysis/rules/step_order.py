@@ -42,7 +42,7 @@ import ast
 from collections.abc import Iterable, Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim, Traits
+from gradproof.analysis.claims import Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.leaks import leak_in
 from gradproof.analysis.evidence.places import also, at
@@ -89,7 +89,7 @@ def _times(steps: Iterable[Step]) -> int:
 def _error(
     site: Site, leaves: int, message: str, label: str, fix: str, related: list[Related]
 ) -> Claim:
-    return Claim("error", at(site), message, label, fix, leaves=leaves, related=related)
+    return Claim(Damage.SEVERE, at(site), message, label, fix, leaves=leaves, related=related)
 
 
 def _judge_line(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) -> Iterator[Claim]:
@@ -144,7 +144,7 @@ def _leaks(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) -> Itera
             fix = "detach what this loss should not train, or pass backward(inputs=its parameters)"
             related = also("their own loss is", mixture.first.site)
         yield Claim(
-            "warning",
+            Damage.PARTIAL,
             at(blamed.site),
             "a step applies the gradients of a loss that is not its own",
             label,
@@ -159,7 +159,7 @@ def _never_unscaled(optimizer: Optimizer, steps: list[Step]) -> Iterator[Claim]:
     steps = [s for s in steps if not (s.site.third_party or s.site.within("grad_scaler.py"))]
     if optimizer.is_builtin and _times(steps) >= _TWICE:
         yield Claim(
-            "warning",
+            Damage.PARTIAL,
             at(steps[0].site),
             "a step applies gradients that are still multiplied by the loss scale",
             "goes round the GradScaler, and round its check for overflow",
@@ -173,7 +173,7 @@ def _never_scaled(analysis: Analysis) -> Iterator[Claim]:
     for backward in () if analysis.trace.compiled else analysis.trace.backwards:
         if backward.shrunk and backward.count >= _TWICE and not _may_carry_scale(backward):
             yield Claim(
-                "warning",
+                Damage.PARTIAL,
                 at(backward.site),
                 "a gradient is divided by a loss scale that it was never multiplied by",
                 "next to nothing of this loss gets to the weights",
@@ -202,7 +202,7 @@ def _lost_in_accumulation(analysis: Analysis) -> Iterator[Claim]:
         leaves = backward.used & analysis.expected_to_train
         if regular and leaves and backward.wasted_at is not None:
             yield Claim(
-                "warning",
+                Damage.PARTIAL,
                 at(backward.wasted_at),
                 f"{backward.wasted} of {backward.count} backward passes are cleared unused",
                 "clears gradients that no step has applied",

@@ -46,7 +46,7 @@ import re
 from collections.abc import Iterator
 from operator import is_
 
-from gradproof.analysis.claims import Claim, Traits
+from gradproof.analysis.claims import Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.blocking_cuts import starving_cuts, teachers
 from gradproof.analysis.evidence.places import also, at, inside_library, same_statement
@@ -114,7 +114,7 @@ def _claim(analysis: Analysis, leaves: list[Leaf], defined: Instruction | None) 
         fix = "run with --eager, which looks inside torch.compile and names the line"
     excuse = _excuse(analysis, leaves, dropped)
     return Claim(
-        "note" if excuse and not trace.ddp_error_site else "error",
+        Damage.NONE if excuse and trace.is_test else Damage.SEVERE,
         where,
         "the loss any more" if mask & analysis.stopped else "the loss",
         label,
@@ -122,7 +122,7 @@ def _claim(analysis: Analysis, leaves: list[Leaf], defined: Instruction | None) 
         leaves=mask,
         verb="never reach",
         related=related,
-        details=[excuse] if excuse else [],
+        excuse="" if trace.ddp_error_site else excuse or "",
         step=analysis.onset(mask),
         stop=Related(f"it ends unused: {label}", at(dropped or where)),
     )

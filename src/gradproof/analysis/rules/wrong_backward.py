@@ -64,7 +64,7 @@ import ast
 from collections.abc import Iterator
 
 from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim
+from gradproof.analysis.claims import Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.crossings import one_way_crossings
 from gradproof.analysis.evidence.places import also, at, inside_library
@@ -75,6 +75,8 @@ from gradproof.trace.records import (
     Derivative,
     Mismatch,
 )
+
+TRAITS = Traits(order=80)
 
 _TOLERANCE = 0.02  # iterative solvers and approximations are seldom better than this
 _FACTOR_TOLERANCE = 0.01
@@ -93,7 +95,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
     for recomputed in analysis.trace.recomputations.values():
         if recomputed.difference > _TOLERANCE:
             yield Claim(
-                "error",
+                Damage.SEVERE,
                 at(recomputed.site),
                 "a checkpoint computes something else in backward than it did in forward",
                 "its gradient is that of the second computation",
@@ -122,7 +124,7 @@ def _claim(found: Derivative, excuse: str) -> Claim:
         fix = "update the library or use a plain PyTorch version; check it with gradproof.verify"
         location, related = at(found.site), also("the library's backward", backward)
     return Claim(
-        "note" if excuse else "error",
+        Damage.NONE if excuse else Damage.SEVERE,
         location,
         f"the backward of {found.function} is not the derivative of its forward",
         f"the gradient for {found.argument} is off",

@@ -50,11 +50,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import EVERYTHING, Claim, Traits
+from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
 from gradproof.analysis.evidence.cut_uses import consumers_of, split_loss, takes_size
 from gradproof.analysis.evidence.places import at, inside_library
-from gradproof.report import Related, Severity
+from gradproof.report import Related
 from gradproof.trace import optable
 from gradproof.trace.records import (
     Backward,
@@ -117,7 +117,7 @@ def _dead_ends(analysis: Analysis) -> Iterator[Claim]:
         elif _is_structural(killer) and killer.leaves & meant:
             if _kills_a_term(analysis, backward, killer):
                 message = "a loss term sends no gradient"
-                yield _claim(killer, killer.leaves & meant, "warning", message, backward.step)
+                yield _claim(killer, killer.leaves & meant, Damage.PARTIAL, message, backward.step)
     yield from _without_a_killer(analysis, zeros)
 
 
@@ -142,18 +142,18 @@ def _is_structural(killer: Value) -> bool:
 
 
 def _starves(analysis: Analysis, backward: Backward, killer: Value, leaves: int) -> Claim:
-    severity: Severity = "note" if _is_excused(analysis, backward, killer) else "error"
+    damage: Damage = Damage.NONE if _is_excused(analysis, backward, killer) else Damage.SEVERE
     message, step = "a gradient of zero on every step", 0
     if not leaves & analysis.never_nonzero and not killer.constant_by_shape:
         step = max(leaf.nonzero_gradients.last for leaf in analysis.trace.each(leaves)) + 1
         has_converged = any(term is killer for _, term in split_loss(backward, EVERYTHING)[1])
         message = "a gradient of zero on every step now"
-        severity = "note" if severity == "note" or has_converged else "warning"
-    elif severity == "note" and _nothing_trains(analysis):
-        severity = "error" if analysis.is_settled else "warning"
-    claim = _claim(killer, leaves, severity, message, step)
+        damage = Damage.NONE if damage is Damage.NONE or has_converged else Damage.PARTIAL
+    elif damage is Damage.NONE and _nothing_trains(analysis):
+        damage = Damage.SEVERE if analysis.is_settled else Damage.PARTIAL
+    claim = _claim(killer, leaves, damage, message, step)
     claim.verb, claim.explains = "get", leaves
-    if severity == "error":
+    if damage is Damage.SEVERE:
         claim.stop = Related(f"the gradient dies: {claim.label}", claim.location)
     return claim
 
@@ -164,17 +164,17 @@ def _without_a_killer(analysis: Analysis, zeros: int) -> Iterator[Claim]:
     if zeros and _nothing_trains(analysis) and trace.backwards:
         where, label = at(trace.backwards[-1].site), "no parameter gets anything from this"
         fix = "look for a factor of 0 in the loss, and for terms that cancel"
-        yield Claim("error", where, message, label, fix, leaves=zeros, verb="get")
+        yield Claim(Damage.SEVERE, where, message, label, fix, leaves=zeros, verb="get")
     for leaf in trace.each(zeros & analysis.never_nonzero):
         if leaf.first_use is None:
             continue
-        severity: Severity = "note"
+        damage: Damage = Damage.NONE
         label = "it is used here, and the loss does not depend on it"
         fix = "nothing, if it cancels, as a bias before a normalisation does"
         if _is_unread_direction(analysis, leaf):
-            severity, label = "warning", "its reverse direction is read after its first token"
+            damage, label = Damage.PARTIAL, "its reverse direction is read after its first token"
             fix = "take the final hidden states, or output[:, 0] for the reverse half"
-        yield Claim(severity, at(leaf.first_use), message, label, fix, leaves=leaf.bit, verb="get")
+        yield Claim(damage, at(leaf.first_use), message, label, fix, leaves=leaf.bit, verb="get")
 
 
 def _is_unread_direction(analysis: Analysis, leaf: Leaf) -> bool:
@@ -206,7 +206,11 @@ def _cancelling_terms(analysis: Analysis) -> Iterator[Claim]:
             if leaves := value.leaves & analysis.trained_by(backward):
                 starved = leaves & analysis.never_nonzero
                 yield Claim(
-                    "error" if starved else "note" if value.site.third_party else "warning",
+                    Damage.SEVERE
+                    if starved
+                    else Damage.NONE
+                    if value.site.third_party
+                    else Damage.PARTIAL,
                     at(value.site),
                     "the gradient of a loss term cancels",
                     label,
@@ -314,9 +318,9 @@ def _kills_a_term(analysis: Analysis, backward: Backward, killer: Value) -> bool
     return False
 
 
-def _claim(killer: Value, leaves: int, severity: Severity, message: str, step: int) -> Claim:
+def _claim(killer: Value, leaves: int, damage: Damage, message: str, step: int) -> Claim:
     label, fix = _describe(killer)
-    claim = Claim(severity, at(killer.site), message, label, fix, leaves=leaves, step=step)
+    claim = Claim(damage, at(killer.site), message, label, fix, leaves=leaves, step=step)
     claim.related = inside_library(killer.site)
     claim.rule = "discrete-op" if killer.op in optable.DRAWS else ""
     return claim

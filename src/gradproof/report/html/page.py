@@ -15,6 +15,7 @@ from gradproof.report import course, module_groups, terms, wording
 from gradproof.report.coverage import coverage
 from gradproof.report.excerpt import Line, diff, excerpt, indent
 from gradproof.report.html.course_plot import plot
+from gradproof.report.html.curve_plot import panels
 from gradproof.report.html.flow_graph import road
 from gradproof.report.html.graph_layout import draw
 from gradproof.report.model import Report
@@ -84,6 +85,7 @@ def _environment() -> jinja2.Environment:
         wording=wording,
         coverage=coverage,
         terms=terms,
+        curve_panels=panels,
         latest=course.latest,
         excerpt=excerpt,
         diff=diff,

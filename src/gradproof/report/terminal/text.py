@@ -10,6 +10,7 @@ from rich.text import Text
 from gradproof.report import course, module_groups, terms, wording
 from gradproof.report.excerpt import Line, diff, excerpt
 from gradproof.report.model import Finding, GradientPath, Report
+from gradproof.report.terminal.curves import curve_lines
 from gradproof.report.terminal.screen import Screen
 from gradproof.report.terminal.table import course_table, parameter_table
 from gradproof.source.location import Location
@@ -43,6 +44,7 @@ def closing(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> I
     sections = (
         parameter_table(report.parameters, screen, rows) if has_table else [],
         _terms(report, screen, None if verbose else 12),
+        curve_lines(report.learning, screen),
         course_table(report, screen, rows),
         _unobserved(report, screen),
     )
@@ -64,6 +66,7 @@ def concise(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> I
     yield from (screen.text(f"loss: {line}") for line in terms.sentences(report))
     for line in course.sentences(report.course) if report.course else []:
         yield screen.text(f"over the run: {line}")
+    yield from curve_lines(report.learning, screen)
     yield from _unobserved(report, screen)
     yield from verdict(report, screen, "" if verbose else notes_hint, None if verbose else 4)
 
