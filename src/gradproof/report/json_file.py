@@ -44,7 +44,7 @@ def _finite(data: Any) -> Any:
 
 def loads(content: bytes) -> tuple[Report, str]:
     """The report and its root. Keys that this release does not know are passed over."""
-    data = _parse(content)
+    data = parse(content)
     if not isinstance(data, dict) or type(data.get("schema")) is not int or data["schema"] < 1:
         raise UnreadableReport("it is not a gradproof report: it has no schema number")
     if data["schema"] > SCHEMA:
@@ -77,7 +77,7 @@ def _as_saved(report: Report, status: Status) -> Report:
     return report
 
 
-def _parse(content: bytes) -> Any:
+def parse(content: bytes) -> Any:
     if not content.strip():
         raise UnreadableReport("it is empty")
     try:

@@ -133,9 +133,7 @@ def _starving(analysis: Analysis, cut: Cut, leaves: int, twins: list[Cut]) -> Ve
                 entry.backward.wasted > 1 and not entry.backward.used for entry in entries
             )
             verdict.damage = Damage.PARTIAL
-            verdict.excuse = (
-                "" if in_vain else "they trained at first, as when a stage is frozen on a schedule"
-            )
+            verdict.excuse = "" if in_vain else "a stage may be frozen on a schedule"
     return verdict
 
 

@@ -44,7 +44,7 @@ def _render(template: str, report: Report) -> str:
     norms = [row.norms(_STEP_COLUMNS) for row in rows]
     columns = max(map(len, norms), default=0)
     return (
-        _environment()
+        environment()
         .get_template(template)
         .render(
             report=report,
@@ -70,7 +70,7 @@ def _unwrapped(report: Report) -> tuple[Report, str]:
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("gradproof.report.html"),
         autoescape=True,

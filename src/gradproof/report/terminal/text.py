@@ -101,7 +101,7 @@ def gradient_path(path: GradientPath, screen: Screen) -> Iterator[Text]:
     gutter = max((len(str(step.location.end_line)) for step in path.lines), default=1)
     for index, step in enumerate(path.lines, 1):
         stops = index == len(path.lines) and not path.reached
-        yield from _snippet(step.location, step.label, style if stops else _FRAME, gutter, screen)
+        yield from snippet(step.location, step.label, style if stops else _FRAME, gutter, screen)
 
 
 def _terms(report: Report, screen: Screen, limit: int | None) -> Iterator[Text]:
@@ -140,7 +140,7 @@ def finding_lines(
     title = _title(finding, screen) + screen.text(finding.message, "bold")
     yield from screen.wrap(Text(), title, Text("  "))
     style = _SEVERITY[finding.severity]
-    yield from _snippet(finding.location, finding.label, style, gutter, screen)
+    yield from snippet(finding.location, finding.label, style, gutter, screen)
     for line in wording.evidence(finding, report, None if verbose else 6):
         yield from screen.wrap(bullet, screen.text(line))
     if finding.fix:
@@ -160,9 +160,7 @@ def _arrow(where: str, gutter: int, screen: Screen) -> Text:
     return screen.text(f"{'':{gutter}}--> ", _FRAME) + screen.text(where)
 
 
-def _snippet(
-    where: Location, label: str, style: str, gutter: int, screen: Screen
-) -> Iterator[Text]:
+def snippet(where: Location, label: str, style: str, gutter: int, screen: Screen) -> Iterator[Text]:
     """A location, its source, carets under the span, and the label after or below them."""
     yield _arrow(str(where), gutter, screen)
     margin = screen.text(f"{'':{gutter}} | ", _FRAME)
