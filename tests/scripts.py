@@ -3,8 +3,10 @@
 A case is a file, or a folder with a `train.py`. `# fault: RULE` marks the lines that may be blamed;
 RULE may be `any`, or `note` where a note will do.
 A case in a set called `late` is guarded, and `# from step: N` gives its onset.
+A script that needs no options runs once, and is then replayed from its trace (see traces.py).
 """
 
+import functools
 import json
 import os
 import re
@@ -14,46 +16,84 @@ import sys
 import tempfile
 from pathlib import Path
 
+import traces
+
+from gradproof.analysis import causes
 from gradproof.trace.records import CHECK_FAILED
 
 MARKER = re.compile(r"\s*# fault: (\S+)\s*$")
 ONSET = re.compile(r"^# from step: (\d+)", re.MULTILINE)
+OPTIONS = {"late": ["--guard"]}  # by set
 
 
+@functools.cache
 def warm_up():
     import torch
 
-    import gradproof.cli
-    import gradproof.watcher  # noqa: F401
+    import gradproof.cli.running
+    import gradproof.runner.inside.main
+    import gradproof.runner.inside.observers  # noqa: F401
 
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0).step()
 
 
-def run_folder(folder, *options, script="train.py"):
-    """The JSON report on the script in that folder."""
-    from gradproof.cli import main
-
+def run_folder(folder, *options, script="train.py", stored=None):
+    """The JSON report on the script in that folder. Its trace goes into the file `stored`."""
     warm_up()
     child = os.fork()
     if child == 0:
         try:
-            signal.alarm(120)
-            os.chdir(folder)
-            sys.stdout = sys.stderr = open("output.txt", "w")  # noqa: SIM115
-            for stream in (1, 2):
-                os.dup2(sys.stdout.fileno(), stream)
-            output = ["--output-format", "json", "--output-file", "report.json"]
-            main(["run", *output, *options, script])
+            if stored is not None:
+                _store_first_trace(stored)
+            _run(folder, [*options, script])
         finally:
             sys.stdout.flush()
             os._exit(0)
     os.waitpid(child, 0)
-    report = Path(folder, "report.json")
-    assert report.exists(), Path(folder, "output.txt").read_text()
-    found = json.loads(report.read_text())
-    assert not any(CHECK_FAILED in line for line in found["unobserved"]), found["unobserved"]
-    return found
+    file = Path(folder, "report.json")
+    assert file.exists(), Path(folder, "output.txt").read_text()
+    return _whole(json.loads(file.read_text()))
+
+
+def _whole(report):
+    assert not any(CHECK_FAILED in line for line in report["unobserved"]), report["unobserved"]
+    return report
+
+
+def _run(folder, arguments):
+    from gradproof.cli import main
+
+    signal.alarm(120)
+    os.chdir(folder)
+    sys.stdout = sys.stderr = open("output.txt", "w")  # noqa: SIM115
+    for stream in (1, 2):
+        os.dup2(sys.stdout.fileno(), stream)
+    main(["run", "--output-format", "json", "--output-file", "report.json", *arguments])
+
+
+def _store_first_trace(stored):
+    choose = causes.choose
+
+    def store_and_choose(analysis, *arguments):
+        if not stored.exists():
+            stored.write_bytes(traces.dumps(analysis.trace))
+        return choose(analysis, *arguments)
+
+    causes.choose = store_and_choose
+
+
+def _replay_or_run(folder, name, marks):
+    """A trace is kept only if it gives the very report that the command gave."""
+    entry = traces.entry_for(folder)
+    if entry.exists():
+        return _whole(traces.as_json(traces.replay(traces.read(entry)[-1])))
+    report = run_folder(folder, stored=(stored := folder / "trace.pickle"))
+    if stored.exists():
+        again = traces.as_json(traces.replay(content := stored.read_bytes()))
+        if all(again[key] == report[key] for key in report.keys() - {"root", "script_error"}):
+            traces.keep(entry, name, marks, content)
+    return report
 
 
 def run_text(text, *options):
@@ -61,14 +101,17 @@ def run_text(text, *options):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(text)
         marks = _strip_markers(Path(folder))
-        return run_folder(folder, *options), marks
+        if options:
+            return run_folder(folder, *options), marks
+        return _replay_or_run(Path(folder), os.environ.get("PYTEST_CURRENT_TEST", ""), marks), marks
 
 
 def run_case(case):
     with tempfile.TemporaryDirectory() as folder:
         marks = copy_case(case, Path(folder))
-        options = ["--guard"] if case.parents[1].name == "late" else []
-        return run_folder(folder, *options), marks
+        if options := OPTIONS.get(case.parents[1].name):
+            return run_folder(folder, *options), marks
+        return _replay_or_run(Path(folder), "/".join(case.parts[-3:]), marks), marks
 
 
 def is_on_time(report, case):

@@ -1,13 +1,15 @@
 """The rules. Each reads the trace and returns claims; none imports torch, or another rule.
 
 A rule is one module with a `find` function, here or as `checks/NAME/rule_*.py`. Its docstring is
-the rule's documentation, and its `TRAITS` say how the rest of gradproof treats it.
+the rule's documentation, and its `TRAITS` say how the rest of gradproof treats it. A module with
+the name of another and without `TRAITS` adds its claims to that rule.
 """
 
 from __future__ import annotations
 
 import importlib
 import inspect
+import itertools
 import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -29,15 +31,23 @@ class Rule:
     traits: Traits
 
 
-def _rule(module: ModuleType) -> Rule:
-    name, doc = module.__name__.rpartition(".")[2], inspect.cleandoc(module.__doc__ or "")
-    name = name.removeprefix("rule_").replace("_", "-")
-    return Rule(name, doc.partition("\n")[0], doc, module.find, getattr(module, "TRAITS", Traits()))
+def _rule(name: str, modules: list[ModuleType]) -> Rule:
+    main = max(modules, key=lambda module: hasattr(module, "TRAITS"))
+    doc = inspect.cleandoc(main.__doc__ or "")
+
+    def find(analysis: Analysis) -> list[Claim]:
+        return [claim for module in modules for claim in module.find(analysis)]
+
+    return Rule(name, doc.partition("\n")[0], doc, find, getattr(main, "TRAITS", Traits()))
 
 
 def _load() -> list[Rule]:
     core = [importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)]
-    rules = map(_rule, [*core, *plugins.modules("rule_*")])
+    by_name: dict[str, list[ModuleType]] = {}
+    for module in (*core, *plugins.modules("rule_*")):
+        name = module.__name__.rpartition(".")[2].removeprefix("rule_").replace("_", "-")
+        by_name.setdefault(name, []).append(module)
+    rules = itertools.starmap(_rule, by_name.items())
     return sorted(rules, key=lambda rule: (rule.traits.order, rule.name))
 
 
