@@ -23,7 +23,7 @@ from gradproof.report import json_file
 from gradproof.source import files
 from gradproof.source.sites import Instruction
 
-_JUDGES = re.compile(r"^(report|analysis)/(?!limits)|/(rule_\w+|section)\.py$")
+_JUDGES = re.compile(r"^(report|analysis|checks/fixes)/(?!limits)|/(rule_\w+|section)\.py$")
 
 
 class _Writer(pickle.Pickler):

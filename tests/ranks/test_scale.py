@@ -42,7 +42,7 @@ def test_what_is_sent_grows_with_the_number_of_parameters_alone(tmp_path):
     code = f"""
         import dataclasses, json, gradproof
         from gradproof.analysis.evidence.analysis import Analysis
-        from gradproof.analysis.ranks.export import replica_of
+        from gradproof.checks.ranks.export import replica_of
         sizes = []
         for layers, width in (10, 100), (10, 400), (30, 100):
             with gradproof.watch() as watcher:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Container
 from dataclasses import replace
 
+from gradproof import plugins
 from gradproof.analysis.claims import EVERYTHING, Claim, parameters_that
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.rules import RULES, Rule
@@ -30,7 +31,7 @@ def choose(
         if keeps(finding):
             explained |= claim.explains | (claim.leaves if _accounts_for_them(claim) else 0)
             # A comment says that the cause is meant, and then so are its effects.
-            chosen += [] if is_ignored(finding) else [(claim, finding)]
+            chosen += [] if is_ignored(finding) else [(claim, _with_edits(claim, finding))]
     chosen.sort(key=lambda pair: pair[1].sort_key)
     return _one_per_line(chosen)
 
@@ -69,10 +70,15 @@ def _finding(analysis: Analysis, claim: Claim) -> Finding:
         claim.related,
         claim.label,
         details,
-        claim.edits,
         step=claim.step or analysis.trace.first_step,
         needs_check=claim.needs_check,
     )
+
+
+def _with_edits(claim: Claim, finding: Finding) -> Finding:
+    for module in plugins.modules("edits") if claim.repair and claim.severity != "note" else ():
+        finding = module.add_to(finding, claim.repair)
+    return finding
 
 
 def _how_to_declare(claim: Claim) -> str:

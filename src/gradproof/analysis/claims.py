@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
+from typing import Any
 
 from gradproof.analysis.evidence.cut_uses import CutUse
-from gradproof.report import Edit, Related, Severity
+from gradproof.report import Related, Severity
 from gradproof.source.location import Location
 from gradproof.trace.records import Cut
 
@@ -34,6 +35,13 @@ class Damage(Enum):
     NONE = auto()  # nothing was damaged, and correct programs have the pattern too
 
 
+class Repair:
+    """Asks for a mechanical fix by name. Edits are worked out only for what is reported."""
+
+    def __init__(self, name: str, *arguments: Any) -> None:
+        self.name, self.arguments = name, arguments
+
+
 @dataclass
 class Claim:
     """A finding, before it has a severity and is known to be a cause and not an effect."""
@@ -50,7 +58,7 @@ class Claim:
     verb: str = ""
     related: list[Related] = field(default_factory=list)
     details: list[str] = field(default_factory=list)
-    edits: list[Edit] = field(default_factory=list)
+    repair: Repair | None = None
     step: int = 0  # 0 for damage that was there as soon as recording began
     rule: str = ""  # the rule that makes the claim, unless it says otherwise
     explains: int = 0  # leaves whose trouble it accounts for, beside those of an error's own

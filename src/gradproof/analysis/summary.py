@@ -11,7 +11,6 @@ from gradproof.analysis.claims import Claim
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import at
 from gradproof.analysis.flow import flow
-from gradproof.analysis.terms import terms, unmeasured_terms
 from gradproof.report import Finding, Parameter, ParameterState, Related, Report
 from gradproof.source.sites import Instruction
 from gradproof.trace.records import Cut, Trace, Value
@@ -38,14 +37,12 @@ def summarise(trace: Trace, keeps: Callable[[Finding], bool]) -> Report:
             *trace.unobserved,
             *limits.unmeasured(analysis),
             *limits.uncompared(trace),
-            *unmeasured_terms(analysis),
         ],
         deliberate_stops=_deliberate_stops(trace, claims),
         flow=flow(analysis, claims),
         script_error=trace.crash or None,
         incomplete=limits.why_incomplete(analysis),
         left_out=limits.left_out(analysis, accounted_for),
-        terms=terms(analysis),
     )
     return with_sections(report, analysis)
 

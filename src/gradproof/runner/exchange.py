@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from gradproof.analysis.ranks.replica import Replica
+from gradproof.checks.ranks.replica import Replica
 from gradproof.config import Settings
 from gradproof.report import Finding, Report, json_file
 from gradproof.runner.files.store import Store

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradproof.analysis.causes import is_ignored
-from gradproof.analysis.ranks.blame import is_out_of_line
-from gradproof.analysis.ranks.drift import courses_of
-from gradproof.analysis.ranks.replica import Replica
-from gradproof.analysis.rules.unsynced_ranks import compare
+from gradproof.checks.ranks.blame import is_out_of_line
+from gradproof.checks.ranks.drift import courses_of
+from gradproof.checks.ranks.replica import Replica
+from gradproof.checks.ranks.rule_unsynced_ranks import compare
 from gradproof.config import Settings
 from gradproof.report import Finding, Report
 from gradproof.runner.exchange import Record

@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from gradproof.analysis.claims import Claim, Damage
+from gradproof.analysis.claims import Claim, Damage, Repair
 from gradproof.analysis.evidence.accidental_cuts import dead_terms, is_accident, is_put_back
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.blocking_cuts import starving_cuts
@@ -18,7 +18,7 @@ from gradproof.analysis.evidence.places import (
     same_statement,
     switch_around,
 )
-from gradproof.report import Edit, Related
+from gradproof.report import Related
 from gradproof.source import syntax
 from gradproof.source.location import Location
 from gradproof.trace.records import STATED, Cut, CutKind
@@ -54,7 +54,9 @@ class Verdict:
     def location(self) -> Location:
         return self.switch or at(self.cut.site)
 
-    def claim(self, analysis: Analysis, label: str, fix: str, edits: list[Edit]) -> Claim:
+    def claim(
+        self, analysis: Analysis, label: str, fix: str, repair: Repair | None = None
+    ) -> Claim:
         is_note, entry = self.damage is Damage.NONE, next(iter(self.entries), None)
         first_step = min((each.backward.step for each in self.entries), default=0)
         return Claim(
@@ -67,7 +69,7 @@ class Verdict:
             leaves=self.leaves,
             verb=self.verb,
             related=self._related(entry),
-            edits=[] if is_note else edits,
+            repair=repair,
             step=analysis.onset(self.leaves) or first_step,
             explains=self.leaves if self.starves else 0,
             stop=Related(f"the gradient stops: {label}", self.location) if self.starves else None,

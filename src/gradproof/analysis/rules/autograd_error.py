@@ -43,8 +43,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from gradproof.analysis import fixes
-from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits
+from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Repair, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_verdicts import verdicts
 from gradproof.analysis.evidence.places import also, at, inside_library, switch_around
@@ -163,7 +162,7 @@ def _point_at_switch(analysis: Analysis, raised: Raised, claim: Claim) -> None:
         entered = analysis.trace.inference_entered
         around = raised.cause and switch_around(raised.cause, ("inference_mode",))
         if switch := around or (entered and at(entered)):
-            claim.location, claim.edits = switch, fixes.no_grad_instead(switch)
+            claim.location, claim.repair = switch, Repair("no_grad", switch)
             claim.related += also("the tensor is made", raised.cause)
     elif "does not have a grad_fn" in raised.text and raised.switch is not None:
         claim.location, claim.label = at(raised.switch), "turns gradients off, and they stay off"

@@ -43,8 +43,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim, Damage, Traits
+from gradproof.analysis.claims import Claim, Damage, Repair, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import also, at, inside_library
 from gradproof.trace import optable
@@ -75,7 +74,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
                     "or unsqueeze the other",
                     related=inside_library(found.site)
                     + also("it is reduced to the loss", root.site),
-                    edits=fixes.for_broadcast(found),
+                    repair=Repair("broadcast", found),
                     step=backward.step,
                     stands_alone=True,
                 )

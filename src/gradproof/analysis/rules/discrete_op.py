@@ -66,7 +66,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
             label, fix = _describe(
                 verdict.cut.op.split()[0], verdict.cut.site.within("/distributions/")
             )
-            yield verdict.claim(analysis, label, fix, [])
+            yield verdict.claim(analysis, label, fix)
 
 
 def _describe(op: str, sampled: bool) -> tuple[str, str]:

@@ -45,15 +45,16 @@ state carried to the next step, a straight-through estimator, and first-order me
 
 from __future__ import annotations
 
+import ast
+import linecache
 from collections.abc import Iterator
 
-from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim, Damage, Traits
+from gradproof.analysis.claims import Claim, Damage, Repair, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.cut_uses import Role
 from gradproof.analysis.evidence.cut_verdicts import Verdict, verdicts
 from gradproof.analysis.evidence.places import at, inside_library
-from gradproof.report import Edit, Finding, Related
+from gradproof.report import Finding, Related
 from gradproof.source import syntax
 from gradproof.source.sites import Site
 from gradproof.trace import optable
@@ -140,15 +141,12 @@ def find(analysis: Analysis) -> Iterator[Claim]:
     yield from _taken_as_numbers(analysis)
 
 
-def _advice(analysis: Analysis, verdict: Verdict, fix: str) -> tuple[str, list[Edit]]:
+def _advice(analysis: Analysis, verdict: Verdict, fix: str) -> tuple[str, Repair | None]:
     if _is_before_the_loop(analysis, verdict.cut):
-        return f"compute it anew on every step, and {fix}", []
+        return f"compute it anew on every step, and {fix}", None
     if verdict.cut.kind in (*STATED, CutKind.ITEM) and _is_relied_on(verdict):
-        return _KEEP_IT, []
-    edits = fixes.for_cut(verdict.cut)
-    if len(edits) == 1 and "stack(" in edits[0].replacement and len(edits[0].replacement) < 70:
-        fix = f"use {edits[0].replacement}"
-    return fix, edits
+        return _KEEP_IT, None
+    return fix, Repair("cut", verdict.cut)
 
 
 def _is_relied_on(verdict: Verdict) -> bool:
@@ -208,9 +206,9 @@ def _describe(cut: Cut) -> tuple[str, str]:
         )
     if cut.site.within("/autograd/functional.py"):
         label, fix = _ROADS[CutKind.GRAD]
-    if cut.kind is CutKind.SAMPLE and not fixes.can_reparameterise(cut):
+    if cut.kind is CutKind.SAMPLE and not can_reparameterise(cut):
         fix = "this distribution has no rsample(): put the sample's log_prob in the loss, weighted"
-    if fixes.writes_through_data(cut):
+    if writes_through_data(cut):
         fix = (
             "compute a new tensor, with no .data on either side: gradproof.ops.apply_at replaces "
             "rows, and torch.func.functional_call runs a layer on computed weights"
@@ -239,3 +237,26 @@ def _taken_as_numbers(analysis: Analysis) -> Iterator[Claim]:
                     related=inside_library(value.site),
                     stop=Related(f"the gradient stops: {label}", where),
                 )
+
+
+def writes_through_data(cut: Cut) -> bool:
+    """Is the cut part of a statement such as `x.data[i] = ...` or `x.data.add_(...)`?"""
+    match syntax.statement_of(syntax.node_at(cut.site.instruction)):
+        case ast.Assign([target]) | ast.AugAssign(target):
+            return _goes_through_data(target)
+        case ast.Expr(ast.Call(ast.Attribute(target, method))) if method.endswith("_"):
+            return _goes_through_data(target)
+    return False
+
+
+def _goes_through_data(target: ast.expr) -> bool:
+    while isinstance(target, ast.Subscript):
+        target = target.value
+    return isinstance(target, ast.Attribute) and target.attr == "data"
+
+
+def can_reparameterise(cut: Cut) -> bool:
+    files = [
+        instruction.file for instruction in cut.site.library if instruction.function == "sample"
+    ]
+    return all("def rsample" in "".join(linecache.getlines(file)) for file in files)

@@ -41,11 +41,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis import fixes
-from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits
+from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Repair, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import also, at, inside_library
-from gradproof.report import Edit
 from gradproof.trace import optable
 from gradproof.trace.records import (
     Overwrite,
@@ -58,7 +56,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
     for found in analysis.trace.overwrites.values():
         if not found.error or analysis.is_intended(found.error):
             continue
-        message, label, fix, edits = _describe(found)
+        message, label, fix, repair = _describe(found)
         related = inside_library(found.site)
         if found.needed_by is not None:
             related += also(
@@ -72,20 +70,20 @@ def find(analysis: Analysis) -> Iterator[Claim]:
             fix,
             related=related,
             details=[] if found.write else [found.error.partition("\n")[0]],
-            edits=edits,
+            repair=repair,
             step=found.step,
             explains=EVERYTHING,  # the run ended here, so it shows nothing about what would train
         )
 
 
-def _describe(found: Overwrite) -> tuple[str, str, str, list[Edit]]:
+def _describe(found: Overwrite) -> tuple[str, str, str, Repair | None]:
     if "leaf Variable" in found.error:
         return (
             "a tensor that is being trained is changed in place",
             "autograd can't record a write to a leaf",
             "to change the weights, do it under `with torch.no_grad():`; to compute with them, "
             "make a new tensor",
-            [],
+            None,
         )
     message = "backward needs a value that has been overwritten"
     op = found.write.op if found.write else ""
@@ -94,18 +92,18 @@ def _describe(found: Overwrite) -> tuple[str, str, str, list[Edit]]:
             "run every backward that needs these weights before the step, or compute that loss "
             "again after it; detach state that is carried over"
         )
-        return message, "updates weights that a graph still needs", fix, []
+        return message, "updates weights that a graph still needs", fix, None
     if op == "max_norm":
         fix = "look up the rows first, or use weight.clone() in what comes before the lookup"
-        return message, "max_norm rescales the embedding's weight in place", fix, []
+        return message, "max_norm rescales the embedding's weight in place", fix, None
     if op == "setitem":
         fix = (
             "collect the pieces in a list and torch.stack them, use gradproof.ops.apply_at, "
             "or read from a .clone()"
         )
-        return message, "writes into a tensor that was already used", fix, []
+        return message, "writes into a tensor that was already used", fix, None
     if found.write is None and "modified by an inplace" in found.error:
-        return message, "raises; the write was out of sight", "make that write out of place", []
+        return message, "raises; the write was out of sight", "make that write out of place", None
     if found.write is None:
         message = "autograd can't record this in-place operation"
     fix = "compute a new tensor: x = x + y for x += y, x.op() for x.op_(), inplace=False in a layer"
@@ -113,5 +111,5 @@ def _describe(found: Overwrite) -> tuple[str, str, str, list[Edit]]:
         message,
         "changes the tensor in place",
         fix,
-        fixes.out_of_place(found.site.instruction, found.write is None or found.write.of_view),
+        Repair("out of place", found.site.instruction, found.write is None or found.write.of_view),
     )

@@ -42,8 +42,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim, Damage, Traits
+from gradproof.analysis.claims import Claim, Damage, Repair, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import at, inside_library
 from gradproof.source import readers
@@ -82,7 +81,7 @@ def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
         label = "compares its limit with a gradient that is multiplied by the loss scale"
         fix = "call scaler.unscale_(optimizer) before this line"
         return Claim(
-            Damage.SEVERE, where, message, label, fix, edits=fixes.unscale_before(clip.site, step)
+            Damage.SEVERE, where, message, label, fix, repair=Repair("unscale", clip.site, step)
         )
     if clip.limit is not None and clip.limit <= 0 and clip.leaves & analysis.has_gradient:
         message = f"gradients are clipped to a norm of {clip.limit:g}"
@@ -95,7 +94,7 @@ def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
     if clip.applied or not analysis.trace.steps or _is_used_otherwise(analysis, clip):
         return None
     between = "clip between backward() and step()"
-    edits = fixes.move(clip.site, before=step) if step else []
+    repair = Repair("move before", clip.site, step)
     if clip.too_late >= _TWICE:
         only_measures = clip.limit is not None and readers.is_result_read(clip.site)
         label = "a step has already applied these gradients"
@@ -106,7 +105,7 @@ def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
             _USELESS,
             label,
             fix,
-            edits=edits,
+            repair=repair,
         )
     if clip.cleared_unused >= _TWICE or (clip.too_early >= _TWICE and step is None):
         label = "no step applies the gradients of these parameters after it"
@@ -114,7 +113,7 @@ def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
         return Claim(Damage.PARTIAL, where, _USELESS, label, fix)
     if clip.too_early >= _TWICE and clip.leaves & analysis.has_gradient:
         return Claim(
-            Damage.PARTIAL, where, _USELESS, "there are no gradients yet", between, edits=edits
+            Damage.PARTIAL, where, _USELESS, "there are no gradients yet", between, repair=repair
         )
     return None
 

@@ -68,13 +68,12 @@ import ast
 import math
 from collections.abc import Iterator
 
-from gradproof.analysis import fixes
-from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits
+from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Repair, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.blocking_cuts import rebound_leaves
 from gradproof.analysis.evidence.cut_uses import has_weights, split_loss
 from gradproof.analysis.evidence.places import also, at
-from gradproof.report import Edit, Related
+from gradproof.report import Related
 from gradproof.source import dataflow, syntax
 from gradproof.source.location import Location
 from gradproof.source.sites import Site
@@ -181,10 +180,10 @@ def _claim(
     label: str,
     fix: str,
     related: list[Related] | None = None,
-    edits: list[Edit] | None = None,
+    repair: Repair | None = None,
 ) -> Claim:
     claim = Claim(damage, where, "a gradient and no update", label, fix, verb="get")
-    claim.leaves, claim.related, claim.edits = bits(leaves), related or [], edits or []
+    claim.leaves, claim.related, claim.repair = bits(leaves), related or [], repair
     return claim
 
 
@@ -198,7 +197,7 @@ def _rebound(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     fix = "update in place, under torch.no_grad(): p -= rate * p.grad"
     made = also("it was made", leaves[0].made)
     return _claim(
-        leaves, Damage.SEVERE, at(site), label, fix, made, fixes.in_place(site.instruction)
+        leaves, Damage.SEVERE, at(site), label, fix, made, Repair("in place", site.instruction)
     )
 
 
@@ -226,8 +225,8 @@ def _rebuilt(analysis: Analysis, leaves: list[Leaf]) -> Claim:
 
 def _non_leaf(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     site = analysis.trace.long_lived[leaves[0].bit].site
-    edits = fixes.cast_first(site.instruction)
-    return _claim(leaves, Damage.SEVERE, at(site), _NON_LEAF_LABEL, _NON_LEAF_FIX, edits=edits)
+    repair = Repair("cast first", site.instruction)
+    return _claim(leaves, Damage.SEVERE, at(site), _NON_LEAF_LABEL, _NON_LEAF_FIX, repair=repair)
 
 
 _NON_LEAF_LABEL = "the result is computed from a leaf, so it is not one"
@@ -253,7 +252,7 @@ def _non_leaves(analysis: Analysis) -> Iterator[Claim]:
 def _hidden(analysis: Analysis, leaves: list[Leaf]) -> Claim:
     first = leaves[0]
     where = at(_origin(analysis, first))
-    changes: list[Edit] = []
+    repair = None
     for instruction in first.made.stack if first.made else ():
         node = syntax.node_at(instruction)
         for each in syntax.nodes_in(syntax.scope_of(node)) if node else ():
@@ -261,15 +260,15 @@ def _hidden(analysis: Analysis, leaves: list[Leaf]) -> Claim:
                 isinstance(each, ast.Assign)
                 and dataflow.holder(each.targets[0]) == f".{first.unregistered_attribute}"
             ):
-                if isinstance(each.targets[0], ast.Attribute) and not changes:
+                if isinstance(each.targets[0], ast.Attribute) and not repair:
                     where = at(syntax.locate(each.value, instruction.file))
-                    changes = fixes.register(instruction, each.value, first)
+                    repair = Repair("register", instruction, each.value, first)
     label, fix = "a plain tensor is not among a module's parameters", "wrap it in nn.Parameter"
     if first.is_parameter:
         label = f"`.parameters()` does not look inside {first.unregistered_attribute}"
         fix = "use nn.ModuleList or nn.ModuleDict (nn.ParameterList for bare parameters)"
     frozen = all(leaf.in_eval for leaf in leaves)
-    return _claim(leaves, Damage.NONE if frozen else Damage.SEVERE, where, label, fix, [], changes)
+    return _claim(leaves, Damage.NONE if frozen else Damage.SEVERE, where, label, fix, [], repair)
 
 
 def _left_out(analysis: Analysis, leaves: list[Leaf]) -> Claim:

@@ -41,8 +41,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 
-from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim, Damage, Traits
+from gradproof.analysis.claims import Claim, Damage, Repair, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.leaks import leak_in
 from gradproof.analysis.evidence.places import also, at
@@ -118,7 +117,7 @@ def _piled(steps: list[Step]) -> Iterator[Claim]:
             "clear them before this line: zero_grad() on their optimizer, or p.grad = None",
             also("they are applied again", steps[0].site),
         )
-        claim.step, claim.edits = steps[0].number, fixes.zero_grad_after(steps[0].site)
+        claim.step, claim.repair = steps[0].number, Repair("zero_grad", steps[0].site)
         yield claim
 
 
@@ -227,7 +226,7 @@ def _finds_nothing(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) 
         elif trace.last_forward and not trace.failed_backward:
             fix = "call loss.backward(), with its parentheses, before the step"
             claim = _error(site, leaves, _FINDS_NOTHING, "no backward has run", fix, [])
-            claim.edits = fixes.call_backward(site)
+            claim.repair = Repair("call backward", site)
             yield claim
     elif any(clip.limit == 0 and clip.leaves & leaves for clip in trace.clips.values()):
         return  # misplaced-clip reports what has zeroed them
@@ -255,11 +254,11 @@ def _cleared_too_soon(
         related = also("the gradient is cleared unused", cleared)
         claim = _error(site, leaves, _FINDS_NOTHING, "comes before backward", fix, related)
         passes = {b.site for b in analysis.trace.backwards if b.reached & leaves}
-        claim.edits = fixes.move(site, after=passes.pop()) if len(passes) == 1 else []
+        claim.repair = Repair("move after", site, *passes) if len(passes) == 1 else None
         return claim
     label, related = "clears the gradients before the step", also("the step is", site)
     claim = _error(cleared, leaves, _FINDS_NOTHING, label, fix, related)
-    claim.edits = fixes.move(cleared, after=site)
+    claim.repair = Repair("move after", cleared, site)
     return claim
 
 

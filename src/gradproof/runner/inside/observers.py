@@ -8,8 +8,8 @@ from typing import Any
 
 from gradproof.analysis.causes import is_ignored
 from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.ranks.export import replica_of
 from gradproof.analysis.rules.graph_cut import doubts
+from gradproof.checks.ranks.export import replica_of
 from gradproof.guardian import Guard
 from gradproof.report import Finding, Report
 from gradproof.runner.exchange import Doubt, Listener, Observation, Place, Plan, Record

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from gradproof.analysis.ranks.replica import Group, Replica, Stepper, Suspect, Weight
+from gradproof.checks.ranks.replica import Group, Replica, Stepper, Suspect, Weight
 from gradproof.trace.replication import Look, Mark, Sketch, SuspectKind, unpack
 
 # Unlike devices, or a change that each rank makes and takes back, leave replicas this far apart.

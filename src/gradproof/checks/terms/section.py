@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import at
 from gradproof.analysis.evidence.summands import Summand, summands_of
-from gradproof.report import Term, wording
+from gradproof.report import Report, Term, wording
 from gradproof.report.paths import shorten
 from gradproof.source import syntax
 from gradproof.source.location import Location
@@ -43,7 +43,14 @@ class _Term:
         return [part for part in self.parts if part.step == self.step]
 
 
-def terms(analysis: Analysis) -> list[Term]:
+def add_to(report: Report, analysis: Analysis) -> Report:
+    if analysis.trace.first_step > 1:  # a guard keeps the terms of its first steps
+        return report
+    unobserved = dict.fromkeys([*report.unobserved, *_unmeasured(analysis)])
+    return replace(report, terms=_terms(analysis), unobserved=list(unobserved))
+
+
+def _terms(analysis: Analysis) -> list[Term]:
     """None, unless there are several or they were measured."""
     found = _collect(analysis)
     if len(found) < 2 and not any(term.step for term in found):
@@ -55,7 +62,7 @@ def terms(analysis: Analysis) -> list[Term]:
     return listed
 
 
-def unmeasured_terms(analysis: Analysis) -> list[str]:
+def _unmeasured(analysis: Analysis) -> list[str]:
     """Under `--terms`, why some have no numbers."""
     found = [] if analysis.trace.parts is None else _collect(analysis)
     places: dict[str, list[str]] = {}

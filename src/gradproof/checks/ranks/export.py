@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.nan_origins import origin_of
 from gradproof.analysis.evidence.places import at
-from gradproof.analysis.ranks.replica import Group, Replica, Stepper, Suspect, Weight
+from gradproof.checks.ranks.replica import Group, Replica, Stepper, Suspect, Weight
 from gradproof.source.location import Location
 from gradproof.trace.records import NonFinite
 from gradproof.trace.replication import Series, Wrapper

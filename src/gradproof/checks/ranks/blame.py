@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradproof.analysis.ranks.drift import Course
-from gradproof.analysis.ranks.replica import Suspect
+from gradproof.checks.ranks.drift import Course
+from gradproof.checks.ranks.replica import Suspect
 from gradproof.report import Severity
 from gradproof.source.location import Location
 from gradproof.trace.replication import SuspectKind

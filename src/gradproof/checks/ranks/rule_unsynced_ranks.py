@@ -51,8 +51,8 @@ from collections.abc import Iterator
 from gradproof.analysis.claims import Claim, parameters_that
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import also
-from gradproof.analysis.ranks.blame import Blame, blames
-from gradproof.analysis.ranks.drift import Course
+from gradproof.checks.ranks.blame import Blame, blames
+from gradproof.checks.ranks.drift import Course
 from gradproof.report import Finding, wording
 
 _BROADCAST = "dist.broadcast(p.detach(), src=0)"

@@ -63,10 +63,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradproof.analysis import fixes
-from gradproof.analysis.claims import Claim, Damage, Traits
+from gradproof.analysis.claims import Claim, Damage, Repair, Traits
 from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.crossings import one_way_crossings
 from gradproof.analysis.evidence.places import also, at, inside_library
 from gradproof.source import files, syntax
 from gradproof.source.location import Location
@@ -91,7 +89,6 @@ def find(analysis: Analysis) -> Iterator[Claim]:
         # If the gradient of one argument is a surrogate, the others follow from that surrogate.
         found = min(arguments, key=lambda d: (not d.mismatch.is_flat, d.mismatch.is_absent))
         yield _claim(found, _excuse(found))
-    yield from one_way_crossings(analysis)
     for recomputed in analysis.trace.recomputations.values():
         if recomputed.difference > _TOLERANCE:
             yield Claim(
@@ -104,7 +101,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
                 related=inside_library(recomputed.site)
                 + also("the first saved value that differs is used", recomputed.first),
                 details=[f"the two differ by {recomputed.difference:.0%}"],
-                edits=fixes.switch(recomputed.site.instruction, "preserve_rng_state", True),
+                repair=Repair("switch", recomputed.site.instruction, "preserve_rng_state", True),
                 step=recomputed.step,
                 stands_alone=True,
             )

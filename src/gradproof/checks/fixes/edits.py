@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
-import linecache
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
-from gradproof.report import Edit
+from gradproof.analysis.claims import Repair
+from gradproof.analysis.rules.graph_cut import can_reparameterise, writes_through_data
+from gradproof.report import Edit, Finding
 from gradproof.source import syntax
 from gradproof.source.location import Location, span
 from gradproof.source.sites import Instruction, Site
@@ -23,7 +25,16 @@ _DETACH = re.compile(r"\.\s*detach\s*\(")
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _OPERATORS |= {ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^", ast.Mod: "%"}
 _CASTS = ("to", "type", "cuda", "cpu", "float", "double", "half", "bfloat16")
+_LONGEST_ADVICE = 70  # characters
 _ATOMS = ast.Name | ast.Attribute | ast.Call | ast.Subscript | ast.Constant
+
+
+def add_to(finding: Finding, repair: Repair) -> Finding:
+    """A short edit that stacks tensors also serves as the advice."""
+    edits = _REPAIRS[repair.name](*repair.arguments)
+    text = edits[0].replacement if repair.name == "cut" and len(edits) == 1 else ""
+    is_advice = "stack(" in text and len(text) < _LONGEST_ADVICE
+    return replace(finding, edits=edits, fix=f"use {text}" if is_advice else finding.fix)
 
 
 class _Source:
@@ -124,29 +135,6 @@ def switch(instruction: Instruction, name: str, value: bool) -> list[Edit]:
         if keyword.arg == name and getattr(keyword.value, "value", None) is (not value):
             return source.replace(keyword.value, str(value))
     return []
-
-
-def writes_through_data(cut: Cut) -> bool:
-    """Is the cut part of a statement such as `x.data[i] = ...` or `x.data.add_(...)`?"""
-    match syntax.statement_of(syntax.node_at(cut.site.instruction)):
-        case ast.Assign([target]) | ast.AugAssign(target):
-            return _goes_through_data(target)
-        case ast.Expr(ast.Call(ast.Attribute(target, method))) if method.endswith("_"):
-            return _goes_through_data(target)
-    return False
-
-
-def _goes_through_data(target: ast.expr) -> bool:
-    while isinstance(target, ast.Subscript):
-        target = target.value
-    return isinstance(target, ast.Attribute) and target.attr == "data"
-
-
-def can_reparameterise(cut: Cut) -> bool:
-    files = [
-        instruction.file for instruction in cut.site.library if instruction.function == "sample"
-    ]
-    return all("def rsample" in "".join(linecache.getlines(file)) for file in files)
 
 
 def _without_cut(node: ast.expr) -> ast.expr:
@@ -354,3 +342,20 @@ def _are_neighbours(one: Site, other: Site) -> bool:
     first, second = _statement(one), _statement(other)
     is_same_block = syntax.parent(first) is syntax.parent(second)
     return bool(first and second and is_same_block and first.col_offset == second.col_offset)
+
+
+_REPAIRS: dict[str, Callable[..., list[Edit]]] = {
+    "broadcast": for_broadcast,
+    "call backward": call_backward,
+    "cast first": cast_first,
+    "cut": for_cut,
+    "in place": in_place,
+    "move after": lambda site, target: move(site, after=target),
+    "move before": lambda site, target: move(site, before=target),
+    "no_grad": no_grad_instead,
+    "out of place": out_of_place,
+    "register": register,
+    "switch": switch,
+    "unscale": unscale_before,
+    "zero_grad": zero_grad_after,
+}

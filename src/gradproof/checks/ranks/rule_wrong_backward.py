@@ -19,7 +19,7 @@ from gradproof.trace.replication import Crossing, Returned, Wrapper
 from gradproof.trace.training import bits
 
 
-def one_way_crossings(analysis: Analysis) -> Iterator[Claim]:
+def find(analysis: Analysis) -> Iterator[Claim]:
     trace = analysis.trace
     for backward in trace.backwards if trace.replication.has_crossings else ():
         for value in backward.values:

@@ -1,1 +1,0 @@
-"""Sets the ranks side by side, once the command has heard from them."""

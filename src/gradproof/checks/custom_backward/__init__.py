@@ -1,0 +1,1 @@
+"""Whether a hand-written backward is the derivative of its forward."""

@@ -1,0 +1,1 @@
+"""Edits of the source that carry out a finding's advice."""

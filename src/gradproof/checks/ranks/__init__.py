@@ -1,0 +1,1 @@
+"""Whether the ranks of a data-parallel run train one model."""

@@ -1,0 +1,1 @@
+"""The terms of the loss: what each trains, and how strongly."""
