@@ -55,11 +55,6 @@ def cancellation():
 
 
 @same
-def total_cancellation():
-    return (lambda x: x), (lambda x: (x + 1e10) - 1e10), randn(50)
-
-
-@same
 def two_variances():
     return (lambda x: x.var(-1, unbiased=False)), naive_variance, 300 + randn(4, 50)
 

@@ -1,5 +1,4 @@
 import copy
-import math
 import subprocess
 import sys
 
@@ -39,7 +38,7 @@ def test_the_size_of_a_gap_does_not_decide(offset, bug, size):
     def cancelling(x):
         return (x / 3 + 10.0**offset) - 10.0**offset
 
-    assert compare(lambda x: x / 3, cancelling, x)
+    assert compare(lambda x: x / 3, cancelling, x).verdict != "different"
     assert compare(lambda x: x / 3 + 10.0**-bug, cancelling, x).verdict == "different"
 
 
@@ -48,7 +47,7 @@ def test_identical_means_bit_for_bit():
 
 
 def test_gives_the_gap_at_each_precision_and_the_more_accurate_function():
-    result = compare(lambda x: (x + 30) - 30, identity, randn(99).bfloat16() / 7)
+    result = compare(lambda x: (x + 30) - 30, identity, randn(99).bfloat16())
     assert list(result.gaps) == ["bfloat16", "float32", "float64"]
     assert result.gaps["bfloat16"] > 1e-2 > 1e-5 > result.gaps["float32"] >= result.gaps["float64"]
     assert (result.verdict, result.more_accurate) == ("round-off", "g")
@@ -138,7 +137,7 @@ def logistic(step):
     ("f", "g", "reason"),
     [
         (torch.log, torch.log, "in both f and g, the output is non-finite"),
-        (torch.sigmoid, lambda x: (x + 99).exp() / (math.exp(99) + (x + 99).exp()), "overflows"),
+        (lambda x: (x + 99).exp(), lambda x: (99 + x).exp(), "of both is non-finite"),
         (identity, lambda x: x + 1e-9 * np.random.default_rng().random(), "result each time"),
         (F.dropout, lambda x: 2 * x * (torch.rand_like(x) > 0.5), "random numbers differently"),
         (lambda x: x.exp() + 1, lambda x: x.exp().add_(1), "the backward of g raised"),
@@ -154,7 +153,7 @@ def test_inconclusive_comes_with_its_reason(f, g, reason):
 
 def test_what_float64_absorbs_is_not_called_different():
     result = compare(F.softplus, lambda x: (1 + x.exp()).log(), randn(9) - 45)
-    assert result.verdict in ("round-off", "inconclusive")
+    assert result.verdict != "different"
 
 
 def test_a_gradient_that_torch_knows_to_be_zero():

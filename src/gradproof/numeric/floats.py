@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof._torch import trees
+from gradproof._torch import private, trees
 
 BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
 EPSILON = 2.0 ** -BITS[torch.float64]
@@ -27,6 +28,21 @@ def promote(dtype: torch.dtype, target: torch.dtype | None) -> torch.dtype:
     if target is None or bits(dtype) >= bits(target):
         return dtype
     return target.to_complex() if dtype.is_complex else target
+
+
+@functools.cache
+def widest(device: torch.device) -> torch.dtype:
+    """Float64, or float32 on a device that has none, such as a Mac's GPU."""
+    try:
+        with private.unobserved():
+            return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except TypeError:
+        return torch.float32
+
+
+def precise(tensor: Tensor, *, copy: bool = False) -> Tensor:
+    """In the widest dtype that its device has."""
+    return tensor.to(widest(tensor.device), copy=copy)
 
 
 def name(dtype: torch.dtype) -> str:
@@ -58,7 +74,7 @@ def is_mask(tensor: Tensor) -> bool:
 
 def scramble(tensor: Tensor, seed: int) -> Tensor:
     """Random-looking numbers from -1 to 1 that depend on the values alone, so ties stay ties."""
-    angles = torch.frexp(tensor.double()).mantissa.abs_().mul_(987_654.321 + 1_234.5 * seed)
+    angles = torch.frexp(precise(tensor)).mantissa.abs_().mul_(987_654.321 + 1_234.5 * seed)
     return angles.add_(seed).sin_().masked_fill_(is_round(tensor), 0)
 
 
@@ -68,9 +84,10 @@ def nudge(tensor: Tensor, keep: int, seed: int) -> None:
     values.mul_(scramble(values, seed).sign_().mul_(2.0**-keep).add_(1))
 
 
-def noise(like: Tensor, seed: int, size: float = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
+def noise(like: Tensor, seed: int, size: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
     """Noise, shaped like a real tensor. No element is near zero, so none goes untested."""
-    return fill_with_noise(torch.empty(like.shape, dtype=dtype, device=like.device), seed, size)
+    memory = torch.empty(like.shape, dtype=dtype or widest(like.device), device=like.device)
+    return fill_with_noise(memory, seed, size)
 
 
 def fill_with_noise(memory: Tensor, seed: int, size: float) -> Tensor:
@@ -87,7 +104,7 @@ def fill_with_noise(memory: Tensor, seed: int, size: float) -> Tensor:
 def sample(tensor: Tensor) -> Tensor:
     """The absolute values of enough elements to judge a tensor's size by."""
     flat = tensor.detach().reshape(-1)
-    return flat[:: flat.numel() // _POOL | 1].double().abs()
+    return precise(flat[:: flat.numel() // _POOL | 1]).abs()
 
 
 def typical(tensor: Tensor) -> float:
@@ -126,7 +143,7 @@ def project(pairs: Iterable[tuple[Tensor | None, Tensor]]) -> tuple[float, float
         if gradient is not None:
             pieces = (tensor.reshape(-1).split(PIECE) for tensor in (gradient, move))
             for slopes, moves in zip(*pieces, strict=True):
-                terms = slopes.double() * moves
+                terms = precise(slopes) * moves
                 total += float(terms.sum())
                 squares += dot(terms, terms)
     return total, math.sqrt(squares)

@@ -12,7 +12,7 @@ from torch import Tensor
 from gradproof.numeric.display import Grid, Page
 from gradproof.report import Related, wording
 
-_TONES = {"different": "bad", "wrong": "bad", "inconclusive": "unsure"}
+_TONES = {"different": "bad", "unstable": "bad", "wrong": "bad", "inconclusive": "unsure"}
 _MOST_SHOWN = 3
 
 
@@ -59,10 +59,11 @@ class Difference:
 class Comparison(_Shown):
     """The result of `compare`. It is true if the verdict is `identical` or `round-off`."""
 
-    verdict: Literal["identical", "round-off", "different", "inconclusive"]
+    verdict: Literal["identical", "round-off", "unstable", "different", "inconclusive"]
     reason: str
     notes: list[str] = field(default_factory=list)
     lines: list[Related] = field(default_factory=list)
+    module: str | None = None  # in which the values first differ, as "3.1 (GELU)"
     gaps: dict[str, float] = field(default_factory=dict)  # the largest in any output, by precision
     gradient_gaps: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)  # of "f" and "g", against float64

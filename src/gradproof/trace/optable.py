@@ -195,7 +195,6 @@ SHAPE_RELEVANT = KEEPS_SQUARE | CASTS | ADDS_AXIS | NORMALISERS | _names("max mi
 # For the numeric checks, which run a function again on copies.
 NARROWING_CASTS = _names("float half bfloat16")
 RAW_MEMORY = _names("data_ptr const_data_ptr untyped_storage storage dlpack cuda_array_interface")
-CUDNN_RNNS = _names("lstm gru rnn_tanh rnn_relu")
 COMBINES_ELEMENTS = _names("""
     add sub mul div pow maximum minimum lerp where masked_fill addcmul addcdiv and or
     eq ne lt le gt ge mse_loss l1_loss smooth_l1_loss huber_loss kl_div broadcast_tensors

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradproof.numeric import floats
-from gradproof.numeric.comparison import locate_difference, patterns
+from gradproof.numeric.comparison import instability, locate_difference, patterns
 from gradproof.numeric.comparison.gaps import Gaps, Kind
 from gradproof.numeric.comparison.pair import Pair, Sample, Verdict
 from gradproof.numeric.errors import Failed, Inconclusive, NoFloat64
@@ -66,6 +66,8 @@ class Float64Comparer:
                 "and rounding could be the cause: either the computation is too ill-conditioned "
                 "even for float64, or it uses constants that were rounded beforehand"
             )
+        if reason := instability.explain(pair, double, self.result):
+            return "unstable", reason
         return self._agreement("stored" in kinds.values())
 
     def _in_float32(self) -> Sample:
@@ -108,14 +110,14 @@ class Float64Comparer:
             raise Inconclusive(f"only in float64, the {name} of f or g is non-finite")
         if value.isnan().any():
             raise Inconclusive(f"in both f and g, the {name} {floats.non_finite(value)}")
-        for side in (self.pair.f, self.pair.g):
-            written = self.pair.native.of(side)[name]
-            if (floats.oddities(written) != floats.oddities(value)).any():
-                problem = "is finite" if floats.all_finite(written) else floats.non_finite(written)
-                raise Inconclusive(
-                    f"f and g agree in float64, but as written the {name} of {side.name} "
-                    f"{problem}: something overflows or underflows"
-                )
+        written = self.pair.native.f[name]
+        is_off = (floats.oddities(written) != floats.oddities(value)).any()
+        if is_off and not self.pair.native.odd(name).any():  # If only one is, it is unstable.
+            problem = "is finite" if floats.all_finite(written) else floats.non_finite(written)
+            raise Inconclusive(
+                f"f and g agree in float64, but as written the {name} of both {problem}: "
+                "something overflows or underflows"
+            )
         if not floats.all_finite(value):
             self.result.notes.append(f"in both, the {name} {floats.non_finite(value)}")
 

@@ -1,4 +1,4 @@
-"""The lines that may explain why two functions differ: broadcasts and cuts."""
+"""The lines that may explain why two functions differ: broadcasts, cuts, and where they part."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ from torch import Tensor
 from gradproof._torch import trees
 from gradproof.numeric import floats
 from gradproof.numeric.comparison.pair import Pair, weights
+from gradproof.numeric.comparison.steps import Steps, related
 from gradproof.numeric.errors import Failed, call_theirs
 from gradproof.numeric.rerun.function_mode import Call, Proceed, site
 from gradproof.numeric.rerun.rerunner import Rerunner, Values
+from gradproof.numeric.results import Comparison
 from gradproof.numeric.verification import locate_call
 from gradproof.numeric.verification.directions import Directions
 from gradproof.numeric.verification.finite_differences import Point
@@ -69,6 +71,39 @@ class _Broadcast:
 
 
 _Suspect = tuple[Rerunner, _Broadcast, Values]  # the last is what the other function gives
+
+
+def add_first_difference(pair: Pair, result: Comparison) -> None:
+    """For the verdict `different`: say if the weights differ, or else where the values first do."""
+    if pair.unequal:
+        result.reason = (
+            f"f and g start from different weights, in {pair.f.names_of(pair.unequal)}. Load the "
+            f"same state_dict into both to compare their code. As they are, {result.reason}"
+        )
+        return
+    returned = pair.forms["f"].dtypes
+    differing = [found for found in result.differences if found.name in returned]
+    if result.differences and not differing:  # only gradients do, or changed tensors
+        return
+    dtype = torch.float64 if "float64" in result.gaps else None
+    tolerance = 1e-6 if dtype else 2.0 ** (2 - min(floats.bits(pair.coarsest), 20))
+    for found in differing:
+        size = floats.norm(pair.native.f[found.name])
+        gap = floats.norm(found.gap) / size if size else 0
+        tolerance = min(tolerance, gap / (100 if dtype else 4) or tolerance)
+    with suppress(Failed):  # The verdict stands without a line.
+        f, g = Steps(pair.f, dtype), Steps(pair.g, dtype)
+        firsts = {"g": g.first_unmatched(f, tolerance), "f": f.first_unmatched(g, tolerance)}
+        steps = {name: step for name, step in firsts.items() if step}
+        result.module = next((step.module for step in steps.values() if step.module), None)
+        if result.module:
+            result.reason += f"; f and g first differ in {result.module}"
+        if not result.lines:
+            names = {step.lines: name for name, step in steps.items()}
+            for lines, name in names.items():
+                is_shared = len(names) < len(steps)
+                label = "f and g first differ" if is_shared else f"{name} first differs"
+                result.lines += related(lines, f"{label} here")
 
 
 def broadcasts(pair: Pair, *, repair: bool = True) -> list[Related]:

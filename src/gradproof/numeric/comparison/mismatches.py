@@ -45,7 +45,7 @@ def _in_shape(pair: Pair) -> str | None:
     for name, f in pair.native.f.items():
         if f.shape != (g := pair.native.g[name]).shape:
             is_turned = f.ndim == 2 and f.T.shape == g.shape
-            if is_turned and torch.allclose(f.T.double(), g.double(), rtol=1e-3, atol=1e-5):
+            if is_turned and torch.allclose(f.T, g.to(f.dtype), rtol=1e-3, atol=1e-5):
                 pair.notes.append("g is the transpose of f")
             return f"the {name} differs in shape: {tuple(f.shape)} from f, {tuple(g.shape)} from g"
     return None

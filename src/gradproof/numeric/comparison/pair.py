@@ -21,7 +21,7 @@ from gradproof.numeric.rerun.dispatch_mode import Draw
 from gradproof.numeric.rerun.rerunner import GRADIENT, SCALAR_WEIGHT, Rerunner, Run, Values
 from gradproof.numeric.results import Comparison
 
-Verdict = tuple[Literal["identical", "round-off", "different"], str]
+Verdict = tuple[Literal["identical", "round-off", "unstable", "different"], str]
 
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -70,6 +70,7 @@ class Pair:
         self.shared: dict[str, tuple[int, int]] = {}  # gradients: the tensor's id in f, and in g
         self.effects: dict[str, tuple[Effect, Effect]] = {}
         self.copies: dict[int, int] = {}  # f's tensors, of which g uses a copy
+        self.unequal: dict[int, int] = {}  # f's parameters, whose namesakes in g differ
         self.forms: dict[str, Form] = {}
         self.exact: set[str] = set()  # the results that are integers or booleans
 
@@ -151,7 +152,7 @@ class Pair:
         """
         is_bare = dtype is None and side.native_run.is_compiled
         with side.run(dtype, bare=is_bare, **options) as run:
-            run.values.clear()  # Those are float64, whatever the run's precision.
+            run.values.clear()  # Those are widened, whatever the run's precision.
             values = self._results(side, run)
             self.exact |= {name for name, value in values.items() if not trees.is_float(value)}
             values = {name: _copy(value) for name, value in values.items()}
@@ -215,7 +216,7 @@ class Pair:
             alone = dict.fromkeys(
                 e.key for e in self.forms[side.name].effects if e.key not in paired
             )
-            self._leave_out("what is left in", side, alone, f"which only {side.name} uses")
+            self._leave_out_own("what is left in", side, alone)
 
     def _counterparts(self) -> dict[int, int]:
         """For each of f's tensors that g uses too, or has a copy of, the id of g's."""
@@ -229,6 +230,12 @@ class Pair:
     def _leave_out(self, what: str, side: Rerunner, keys: Collection[int], why: str) -> None:
         if keys:
             self.notes.append(f"not compared: {what} {side.names_of(keys)}, {why}")
+
+    def _leave_out_own(self, what: str, side: Rerunner, keys: Collection[int]) -> None:
+        if not self.unequal:
+            self._leave_out(what, side, keys, f"which only {side.name} uses")
+        elif side is self.f:
+            self._leave_out(what, side, keys, "since f and g start from different weights")
 
     def _share(self, refused: list[int]) -> None:
         """Find the gradients to compare: of the inputs, and of tensors in common or copied."""
@@ -244,7 +251,7 @@ class Pair:
                 self.shared[_unused(GRADIENT + self.f.name_of(ours), self.shared)] = ours, theirs
         self._leave_out("the gradient of", self.f, refused, "taken for a mask or a label")
         for side, keys in zip((self.f, self.g), () if self.copies else own, strict=False):
-            self._leave_out("the gradient of", side, keys, f"which only {side.name} uses")
+            self._leave_out_own("the gradient of", side, keys)
 
     def _blank_masks(self) -> list[int]:
         """An input of all ones that only one side differentiates is a mask that hides nothing."""
@@ -262,8 +269,10 @@ class Pair:
             )
             if a.keys() == b.keys() and len(a) == len(own_f) == len(own_g):
                 pairs = {a[name]: b[name] for name in a}
-                if all(_equal(self.f.tensors[i], self.g.tensors[j]) for i, j in pairs.items()):
+                both = {i: (self.f.tensors[i], self.g.tensors[j]) for i, j in pairs.items()}
+                if all(_equal(*tensors) for tensors in both.values()):
                     return pairs
+                self.unequal |= {i: pairs[i] for i in pairs if _are_other_weights(*both[i])}
         return {}
 
     def _behind_captured_results(self) -> set[int]:
@@ -321,6 +330,14 @@ def _equal(a: Tensor, b: Tensor) -> bool:
     return (
         a.shape == b.shape and a.device == b.device and bool((a.to_dense() == b.to_dense()).all())
     )
+
+
+def _are_other_weights(a: Tensor, b: Tensor) -> bool:
+    """A copy on another device, or in fewer bits, is still the same weight."""
+    if not isinstance(a, torch.nn.Parameter) or a.shape != b.shape:
+        return False
+    dtype = min(a.dtype, b.dtype, key=floats.bits)
+    return not _equal(a.to("cpu", dtype), b.to("cpu", dtype))
 
 
 def _is_blank(tensor: Tensor) -> bool:

@@ -21,12 +21,15 @@ def compare(f: Callable[..., Any], g: Callable[..., Any], *inputs: Any) -> Compa
 
     That covers outputs, gradients, `.grad`s that they fill and tensors that they change. Both run
     as written and again in float64. Round-off collapses as precision rises; a real difference
-    stays, however small it is. Kernels and compiled code are judged at their own precision.
+    stays, however small it is. Rounding that takes a tenth of a result is `unstable`. Kernels,
+    compiled code and code that branches on the dtype are judged at their own precision.
 
     >>> import torch
     >>> x = torch.linspace(1, 2, 50)
     >>> compare(lambda x: x, lambda x: (x + 1e5) - 1e5, x).verdict
     'round-off'
+    >>> compare(lambda x: x, lambda x: (x + 1e8) - 1e8, x).verdict
+    'unstable'
     >>> compare(lambda x: x, lambda x: x + 1e-9, x).verdict
     'different'
     """
@@ -40,6 +43,8 @@ def compare(f: Callable[..., Any], g: Callable[..., Any], *inputs: Any) -> Compa
             pair = Pair(*sides)
             result.notes = pair.notes
             result.verdict, result.reason = _verdict(pair, result)
+            if result.verdict == "different":
+                locate_difference.add_first_difference(pair, result)
     except Inconclusive as reason:
         result.reason = str(reason)
     return result

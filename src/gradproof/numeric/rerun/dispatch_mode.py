@@ -24,7 +24,8 @@ class NativeRun:
 
     draws: dict[Draw, torch.dtype] = field(default_factory=dict)
     limits: dict[object, torch.finfo] = field(default_factory=dict)  # `finfo`, by call site
-    reads_dtype: bool = False  # so it may take another path in float64
+    reads_dtype: bool = False  # the user's own code does
+    may_branch_on_dtype: bool = False  # the user's code or a library's reads a dtype
     has_custom_functions: bool = False
     coarsest: torch.dtype = torch.float64
     uses_tf32: bool = False  # a GPU may round float32 products to 11 bits

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import torch
@@ -16,13 +16,17 @@ from gradproof.numeric.rerun.rerunner import Rerunner, Values, nudging
 Rerun = Callable[..., Values]  # called like `Rerunner.values`
 
 
-def require_repeatable(subject: Rerunner, first: Values, again: Values, bits: int = 53) -> None:
-    """Raise unless two runs agree, but for the last digits, which parallel sums may change."""
+def is_repeatable(first: Mapping[str, Tensor], again: Mapping[str, Tensor], bits: int) -> bool:
+    """Do two runs agree, but for the last digits, which parallel sums may change?"""
     tolerance = 1e-13 if bits == 53 else 2.0 ** (2 - min(bits, 20))
-    if not floats.same_shapes(first, again) or any(
-        floats.largest(floats.difference(value, again[path])) > tolerance * floats.largest(value)
+    return floats.same_shapes(first, again) and all(
+        floats.largest(floats.difference(value, again[path])) <= tolerance * floats.largest(value)
         for path, value in first.items()
-    ):
+    )
+
+
+def require_repeatable(subject: Rerunner, first: Values, again: Values, bits: int = 53) -> None:
+    if not is_repeatable(first, again, bits):
         raise Inconclusive(
             f"{subject.name} gives a different result each time, even from the same inputs, "
             "module state and random seeds"
@@ -31,6 +35,8 @@ def require_repeatable(subject: Rerunner, first: Values, again: Values, bits: in
 
 def require_faithful(subject: Rerunner, native: Values, precise: Values, rerun: Rerun) -> None:
     """Raise unless rounding explains how the float64 run differs from the run as written."""
+    if subject.branches_on_dtype:
+        raise NoFloat64(f"{subject.name} takes another branch in float64")
     if not floats.same_shapes(native, precise):
         raise Inconclusive(f"in float64, the results of {subject.name} take another shape")
     path = _unexplained(subject, native, precise, rerun)
@@ -38,12 +44,17 @@ def require_faithful(subject: Rerunner, native: Values, precise: Values, rerun: 
         return
     require_repeatable(subject, precise, rerun(torch.float64))
     run = subject.native_run
+    with suppress(Failed):  # Rounding inside one kernel, as in `cdist`, shows only as written.
+        nudged = rerun(None, adjust=nudging(min(run.bits, 24) - 2, 1))
+        drift = _distance(native[path], precise[path])
+        if floats.same_shapes(nudged, native) and drift < 4 * _distance(nudged[path], native[path]):
+            return
     worst = floats.largest(floats.difference(native[path], precise[path]))
     problem = (
         f"{subject.name} computes something else in float64: its {path} moves by {worst:.1e}, "
         f"more than {floats.name(run.coarsest)} rounding explains"
     )
-    is_on_gpu = any(tensor.is_cuda for tensor in subject.tensors.values())
+    is_on_gpu = any(not tensor.is_cpu for tensor in subject.tensors.values())
     if run.reads_dtype or run.has_custom_functions or run.exports or is_on_gpu:
         raise NoFloat64(problem)
     raise Inconclusive(f"{problem}. It may share memory with NumPy, or sit exactly on a threshold")

@@ -32,6 +32,9 @@ from gradproof.trace.records import CutKind
 _SITES = Sites()
 # PyTorch's files that only pass a call on, and so are never the line to show.
 _MACHINERY = (torch.autograd.function.__file__, private.FOLDER + "_library", contextlib.__file__)
+_COMPUTES_NOTHING = optable.METADATA_ONLY | optable.RESHAPES
+
+PathEntry = tuple[Instruction, str, tuple[str, ...]]  # a call's line, operation and constants
 
 
 @dataclass(frozen=True)
@@ -99,13 +102,18 @@ def enter(fn: Callable[..., Any], inputs: Sequence[Any]) -> Any:
 
 def site() -> Instruction:
     """The user's innermost line; failing that a library's, torch's own, or the call to us."""
+    return user_and_library_lines()[0]
+
+
+def user_and_library_lines() -> tuple[Instruction, ...]:
+    """`site()`, followed by a library's line if the user's line only calls that library."""
     found = _SITES.deep()
-    inside = itertools.takewhile(lambda f: f.f_code is not enter.__code__, frames(sys._getframe()))
-    if any(map(_SITES.is_user, inside)):
-        return found.instruction
     library = [line for line in found.library if not line.file.startswith(_MACHINERY)]
     others = [line for line in library if not line.file.startswith(private.FOLDER)]
-    return (others or library or [found.instruction])[0]
+    inside = itertools.takewhile(lambda f: f.f_code is not enter.__code__, frames(sys._getframe()))
+    if any(map(_SITES.is_user, inside)):
+        return found.instruction, *others[:1]
+    return ((others or library or [found.instruction])[0],)
 
 
 class Calls(TorchFunctionMode):
@@ -116,6 +124,7 @@ class Calls(TorchFunctionMode):
         self.copies, self.native_run, self.state = copies, native_run, state
         self.observers: Sequence[Observer] = ()
         self.ran_backward = False
+        self.path: set[PathEntry] = set()
         self._functions = Functions()
         self._custom_depth = 0
         numpy = sys.modules.get("numpy")
@@ -144,19 +153,24 @@ class Calls(TorchFunctionMode):
             return self._branch(name, *args)
         call = Call(name, func, *trees.replace(self._substitute, (args, kwargs or {}), self._kinds))
         self.ran_backward |= name == "backward"
-        if self.copies.dtype is None:
-            self._take_note(call, _SITES.caller(sys._getframe(1)).f_code.co_filename)
+        if self.copies.dtype is None or self.native_run.may_branch_on_dtype:
+            self._take_note(call, _SITES.instruction(_SITES.caller(sys._getframe(1))))
         result = self._observe(self._adapt(call))
         if call.escapes or result is None or next(trees.tensors(result), None) is not None:
             self._note_use(call)
         return result
 
-    def _take_note(self, call: Call, caller: str) -> None:
+    def _take_note(self, call: Call, caller: Instruction) -> None:
         """Remember what bears on whether this function can be run in another dtype."""
         run, op = self.native_run, call.op
-        run.reads_dtype |= op == "dtype" and not files.is_library(caller)
-        if caller.startswith(private.FOLDER):
+        if op not in _COMPUTES_NOTHING:
+            given = (*call.args, *call.kwargs.values())
+            constants = tuple(repr(item) for item in given if isinstance(item, str | int | float))
+            self.path.add((caller, op, constants))
+        if self.copies.dtype is not None or caller.file.startswith(private.FOLDER):
             return
+        run.may_branch_on_dtype |= op == "dtype"
+        run.reads_dtype |= op == "dtype" and not files.is_library(caller.file)
         run.may_branch |= optable.ESCAPES.get(op) not in (None, CutKind.NUMPY)
         run.may_branch |= op in optable.SELECTS_BY_VALUE or _indexes_by_mask(call)
         run.casts |= op in optable.NARROWING_CASTS or _names_a_narrow_dtype(call)
@@ -255,7 +269,7 @@ def _indexes_by_mask(call: Call) -> bool:
 
 
 def _drops_out_in_cudnn(call: Call) -> bool:
-    if call.name not in optable.CUDNN_RNNS or not call.args[0].is_cuda:
+    if call.name not in optable.RECURRENT or not call.args[0].is_cuda:
         return False
     return any(isinstance(argument, float) and argument > 0 for argument in call.args)
 

@@ -17,11 +17,11 @@ from gradproof.numeric.errors import Failed, Inconclusive, call_theirs, their_er
 from gradproof.numeric.rerun import foreign
 from gradproof.numeric.rerun.copies import Adjust, Copies
 from gradproof.numeric.rerun.dispatch_mode import Kernels, NativeRun
-from gradproof.numeric.rerun.function_mode import Calls, Observer, enter
+from gradproof.numeric.rerun.function_mode import Calls, Observer, PathEntry, enter
 from gradproof.numeric.rerun.snapshot import State
 from gradproof.report import wording
 
-Values = dict[str, Tensor]  # real float64 copies of the outputs, by path
+Values = dict[str, Tensor]  # real copies of the outputs in the widest dtype, by path
 GRADIENT = "gradient of "  # starts the name of a gradient among such values
 # The weight of a lone scalar output. With 1, a backward that ignores its argument would pass.
 SCALAR_WEIGHT = -0.5
@@ -35,6 +35,7 @@ class Run:
     kernels: Kernels
     is_bare: bool  # no mode is active, so compiled code runs as it is
     given: dict[int, Tensor] = field(default_factory=dict)  # what it got for each input
+    returned: list[Tensor] = field(default_factory=list)  # the very tensors
     outputs: dict[str, Tensor] = field(default_factory=dict)  # real, and still in the graph
     values: Values = field(default_factory=dict)
     numbers: set[str] = field(default_factory=set)  # outputs that were not tensors
@@ -105,6 +106,8 @@ class Rerunner:
         self.input_names: dict[int, str] = {}
         self.spare: dict[int, Tensor] = {}
         self._with_grads = with_grads
+        self._modules: list[torch.nn.Module] = []  # that are running, outermost first
+        self._paths: dict[torch.dtype | None, set[PathEntry]] = {}  # of the latest forward passes
         self._state = State()
         self._state.include(fn)
         for place, value in enumerate(inputs):
@@ -121,6 +124,26 @@ class Rerunner:
 
     def names_of(self, keys: Iterable[int]) -> str:
         return wording.some([self.name_of(key) for key in keys], 4)
+
+    @property
+    def running_module(self) -> str | None:
+        """The name and class of the innermost module whose forward is running."""
+        if not self._modules:
+            return None
+        name, kind = self._state.names[id(self._modules[-1])], type(self._modules[-1]).__name__
+        return f"{name} ({kind})" if name not in ("", kind) else kind
+
+    @property
+    def branches_on_dtype(self) -> bool:
+        """Did the float64 run make other calls than the run as written?"""
+        if not self.native_run.may_branch_on_dtype:
+            return False
+        # Numbers that come out of tensors change with the precision, and prove nothing.
+        length = 2 if self.native_run.may_branch or self.native_run.exports else 3
+        written, precise = (
+            {entry[:length] for entry in self._paths[dtype]} for dtype in (None, torch.float64)
+        )
+        return written != precise
 
     def differentiable_inputs(self) -> list[int]:
         """The inputs to ask a gradient for: none if the user has already chosen some."""
@@ -172,6 +195,9 @@ class Rerunner:
         """
         if dtype is not None and self.native_run.foreign:
             raise Failed(self.native_run.foreign)
+        for device in {t.device for t in self.tensors.values()} if dtype == torch.float64 else ():
+            if floats.widest(device) != dtype:
+                raise Failed(f"{device.type} has no float64")
         self.runs += 1
         native_run = self.native_run
         copies = Copies(dtype, adjust, self.forced, self.spare, self._with_grads)
@@ -188,6 +214,8 @@ class Rerunner:
             else:
                 stack.enter_context(foreign.compiled_code_run_eagerly(native_run.met_compiled_code))
             self._collect(self._call(run, observers), run)
+            if not bare:
+                self._paths[dtype] = set(run.calls.path)
             if dtype is None:
                 native_run.used |= copies.used
                 native_run.written |= {key for key, t in run.given.items() if private.version(t)}
@@ -236,7 +264,11 @@ class Rerunner:
     def _meeting_modules(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def meet(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             self._state.include(module, type(module).__name__)
-            return call_theirs(call, module, *args, **kwargs)
+            self._modules.append(module)
+            try:
+                return call_theirs(call, module, *args, **kwargs)
+            finally:
+                self._modules.pop()
 
         return meet
 
@@ -264,8 +296,9 @@ class Rerunner:
                 continue
             if not isinstance(leaf, Tensor):
                 run.numbers.add(path)
+            run.returned.append(tensor)
             run.outputs[path] = trees.real(tensor)
-            run.values[path] = run.outputs[path].detach().to(torch.float64, copy=True)
+            run.values[path] = floats.precise(run.outputs[path].detach(), copy=True)
 
 
 def nudging(bits: int, seed: int) -> Adjust:

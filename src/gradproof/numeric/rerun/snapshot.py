@@ -51,11 +51,11 @@ class State:
                 continue
             visits += 1
             self._seen[id(value)] = value
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor | nn.Module):
                 self.names[id(value)] = path
-                continue
-            self._undos += _save(value)
-            queue.extend(_children(value, path))
+            if not isinstance(value, Tensor):
+                self._undos += _save(value)
+                queue.extend(_children(value, path))
 
     def restore(self) -> None:
         for undo in self._undos:
@@ -220,10 +220,11 @@ def _global_generators() -> list[Undo]:
     undos += _save_generator(torch.default_generator)
     if numpy := sys.modules.get("numpy"):
         undos.append(functools.partial(numpy.random.set_state, numpy.random.get_state()))
-    if torch.cuda.is_initialized():
-        undos.append(
-            functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-        )
-    if torch.backends.mps.is_available():
-        undos.append(functools.partial(torch.mps.set_rng_state, torch.mps.get_rng_state()))
+    if accelerator := torch.accelerator.current_accelerator():
+        backend = torch.get_device_module(accelerator)
+        # Reading the state would start the device. MPS has no such start.
+        if getattr(backend, "is_initialized", backend.is_available)():
+            for index in range(backend.device_count()):
+                state = backend.get_rng_state(index)
+                undos.append(functools.partial(backend.set_rng_state, state, index))
     return undos

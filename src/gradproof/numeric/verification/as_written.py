@@ -82,7 +82,9 @@ class AsWritten:
             self.gradients({}, {path: torch.ones_like(value) for path, value in found.items()})
         except Failed:
             return False
-        return all(torch.equal(value.double(), expected[path]) for path, value in found.items())
+        return all(
+            torch.equal(floats.precise(value), expected[path]) for path, value in found.items()
+        )
 
     def _movable(self) -> dict[int, Tensor]:
         tensors = self._baseline.directions.tensors

@@ -18,6 +18,7 @@ from torch import Tensor
 from gradproof._torch import private, private_numeric, trees
 from gradproof.numeric import floats
 from gradproof.numeric.errors import Failed, Inconclusive, call_theirs, their_errors_as_failed
+from gradproof.numeric.rerun.fidelity import is_repeatable
 from gradproof.numeric.verification.own_precision import QUICK, Check, Outputs, Reading, Tensors
 from gradproof.trace.records import Mismatch
 
@@ -158,12 +159,8 @@ def _repeatable_outputs(call: FunctionCall) -> dict[str, Tensor]:
     first, second = call.outputs({}), call.outputs({})
     if not first or any(value.isnan().any() for value in first.values()):
         raise Failed("its output is empty, or not finite")
-    # Atomic additions on a GPU change the last digits from call to call.
-    if not floats.resemble(first, second) or any(
-        floats.norm(floats.difference(value, second[path]))
-        > 2.0 ** (2 - min(floats.bits(value.dtype), 20)) * floats.norm(value)
-        for path, value in first.items()
-    ):
+    bits = min(24, *(floats.bits(value.dtype) for value in first.values()))
+    if not is_repeatable(first, second, bits):
         raise Failed("its forward is random, or keeps state")
     return dict(first)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradproof._torch import private, trees
 from gradproof.numeric import floats
-from gradproof.numeric.errors import Failed
+from gradproof.numeric.errors import Failed, call_theirs
 from gradproof.numeric.rerun import foreign
 from gradproof.numeric.rerun.function_mode import Call, Proceed, is_live, site
 from gradproof.numeric.rerun.rerunner import Rerunner
@@ -49,9 +49,11 @@ def find(subject: Rerunner, dtype: torch.dtype | None) -> list[CustomCall]:
         is_custom = call.custom or foreign.is_foreign_operator(call.function)
         is_recorded = torch.is_grad_enabled() and not private.in_transform()
         if is_custom and is_recorded and any(map(is_live, call.tensors)):
-            where, function = site(), call.custom.apply if call.custom else call.function
+            where, function = site(), call.function
             if (key := (where, call.custom or function)) not in found:
                 args, kwargs = trees.replace(alone, (call.args, call.kwargs))
+                if call.custom:
+                    function = functools.partial(_apply, call.custom)
                 function = functools.partial(function, **kwargs)
                 found[key] = CustomCall(function, args, call.custom, blame(call, where))
         return proceed(call)
@@ -60,6 +62,11 @@ def find(subject: Rerunner, dtype: torch.dtype | None) -> list[CustomCall]:
         subject.values(dtype, observers=[observe])
     is_everything = sum(op not in optable.METADATA_ONLY for op in ops) == 1
     return [replace(call, is_everything=is_everything) for call in found.values()]
+
+
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Each run patches `apply` anew, so it has to be looked up at the time of the call."""
+    return call_theirs(function.apply, *args, **kwargs)
 
 
 def blame(call: Call, where: Instruction) -> list[Related]:
@@ -113,4 +120,4 @@ def _is_flat(alone: Rerunner, argument: Tensor, hard: Tensor) -> bool:
     there = alone.values(None, adjust=move)["output"]
     # Zeros are left out, since a ReLU is flat there too; and a few elements may cross a jump.
     counted = hard != 0 if hard.any() else hard == 0
-    return there.shape == hard.shape and bool((there == hard)[counted].double().mean() >= 0.8)
+    return there.shape == hard.shape and bool((there == hard)[counted].float().mean() >= 0.8)
