@@ -75,7 +75,7 @@ def outcome(case, scratch):
     folder, twin = scratch / "faulty", case.parents[1] / "fixed" / case.name
     scripts.copy_case(case, folder)
     before = sources(folder)
-    report = scripts.run_folder(folder, "--fix")
+    report = scripts.run_folder(folder, "--fix", "--unsafe-fixes")
     patch = [line for line in difflib.ndiff(before, sources(folder)) if line[0] in "+-"]
     if not patch:
         output = (folder / "output.txt").read_text().splitlines()

@@ -46,6 +46,7 @@ def torchrun(ranks=2, launcher="torch.distributed.run"):
 class Project:
     def __init__(self, folder):
         self.folder = folder
+        self.module = "gradproof"
 
     def __truediv__(self, name):
         return self.folder / name
@@ -61,7 +62,7 @@ class Project:
     def run(self, code, *flags):
         """Run the prelude and `code`, in a fork that has torch loaded."""
         self.script(code)
-        return forked("gradproof", "run", *TO_FILE, *flags, "train.py", cwd=self.folder)
+        return forked(self.module, "run", *TO_FILE, *flags, "train.py", cwd=self.folder)
 
     def command(self, *words, **environment):
         """Run `gradproof run` as a user does, in a new process."""

@@ -15,6 +15,12 @@ import gradproof
 DEMO = Path(gradproof.__file__).parent / "demo"
 FAULTY, FIXED = ((DEMO / name).read_text() for name in ("faulty.py", "fixed.py"))
 CUT_LINE = FAULTY.count("\n", 0, FAULTY.index(".sample()")) + 1
+_PRELOADED = [
+    "torch",
+    "torch._dynamo",
+    "gradproof.cli.running",
+    "gradproof.runner.inside.observers",
+]
 
 
 class Result(NamedTuple):
@@ -44,7 +50,7 @@ def fresh(*command, cwd=None, stdin=None, **environment):
 def forked(module, *arguments, cwd):
     """Run `python -m module` in a fork. Unlike a new process, it skips exit handlers."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    context.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, name) for name in ("out", "err")]
         process = context.Process(target=_main, args=(module, arguments, cwd, logs))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from gradproof._torch import private
@@ -36,10 +37,16 @@ class FailFast(GradientError):
         return f"{first.rule} at {first.location}: {first.message}"
 
 
+def print_safely(text: str) -> None:
+    """A full disk or a closed pipe must not end the training."""
+    with suppress(OSError, ValueError):
+        print(f"\n{text}", file=sys.stderr, flush=True)
+
+
 def print_news(findings: list[Finding], report: Report) -> None:
     for finding in findings:
         text = formats.finding_text(finding, report, Screen.of(sys.stderr), os.getcwd())
-        print(f"\n{text}", file=sys.stderr, flush=True)
+        print_safely(text)
 
 
 class Guard(Watcher):

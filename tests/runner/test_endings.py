@@ -7,6 +7,9 @@ from textwrap import dedent
 
 import pytest
 from projects import CUT_LINE
+from shell import fresh
+
+from gradproof.runner.ranks import Ranks
 
 STUBBORN = {
     "bare except": "while True:\n    try: step()\n    except: pass",
@@ -38,11 +41,11 @@ STUBBORN = {
 
 @pytest.mark.parametrize("code", STUBBORN.values(), ids=STUBBORN)
 def test_the_command_ends_with_buffers_flushed_and_no_child_left(project, code):
-
     result = project.run("log = open('log.txt', 'w'); log.write('buffered')\n" + dedent(code))
     assert project.report["steps"] == 10
     assert "Traceback" not in result.err
-    assert (project / "log.txt").read_text() == "buffered"
+    (log,) = project.folder.glob(".gradproof/*/after/log.txt")
+    assert log.read_text() == "buffered"
 
 
 @pytest.mark.parametrize(
@@ -162,3 +165,59 @@ def test_the_real_run_gets_a_signal_once_and_keeps_what_it_then_saves(project, s
     send(running.pid, signal.SIGTERM)
     assert running.wait(60) == 0
     assert (project / "saves.txt").read_text() == "saving\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGQUIT, signal.SIGRTMIN + 3])
+def test_a_guarded_run_gets_any_signal_and_its_exit_code_is_passed_on(project, number):
+    project.script(f"""\
+        import signal
+        signal.signal({int(number)}, lambda *_: sys.exit(85))
+        train(12); open("running", "w"); train()
+    """)
+    running = project.start("--guard", "train.py")
+    project.wait_for("running")
+    running.send_signal(number)
+    assert running.wait(60) == 85
+
+
+def test_a_guard_changes_no_generator_and_survives_a_full_stderr(project):
+    project.script("""\
+        import random, numpy
+        def states():
+            return random.getstate(), numpy.random.get_state()[1].tolist()
+        before, sys.stderr = states(), open("/dev/full", "w")
+        import gradproof
+        with gradproof.guard() as guarded:
+            train(20, cut=True)
+        print(guarded.report.status, bool(repr(guarded.report)), states() == before, flush=True)
+        os._exit(0)
+    """)
+    assert fresh("train.py", cwd=project.folder).out == "findings True True\n"
+
+
+def test_a_record_that_windows_refuses_to_replace_is_sent_again(project):
+    result = project.run("""\
+        import itertools
+        replace, turns = os.replace, itertools.count()
+        def refusing(*paths):
+            if next(turns) % 2 == 0: raise PermissionError(13, "Access is denied")
+            replace(*paths)
+        os.replace = refusing
+        train()
+    """)
+    assert (result.code, project.report["steps"]) == (0, 10)
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_rank"),
+    [
+        ({}, False),
+        ({"SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "1"}, False),
+        ({"SLURM_STEP_NUM_TASKS": "4"}, True),
+    ],
+    ids=["sbatch", "srun --pty", "srun"],
+)
+def test_only_a_task_of_a_slurm_step_is_one_rank_of_many(monkeypatch, variables, is_rank):
+    for name, value in {"SLURM_PROCID": "0", **variables}.items():
+        monkeypatch.setenv(name, value)
+    assert Ranks("train.py").is_one_of_many == is_rank

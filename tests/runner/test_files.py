@@ -1,8 +1,9 @@
 """A run that is cut short leaves the user's files as they were."""
 
 import os
-import random
 import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,8 +15,12 @@ FILES = {"best.pt": OLD, "run/a.npy": "a", "run/deep/b.txt": "b", "log.txt": "ea
 SAVE = "torch.save(head.state_dict(), 'best.pt')"
 
 
+both_ways = pytest.mark.parametrize("project", ["gradproof", "without_seccomp"], indirect=True)
+
+
 @pytest.fixture
-def project(project):
+def project(project, request):
+    project.module = getattr(request, "param", "gradproof")
     project.write(FILES)
     (project / "latest").symlink_to("best.pt")
     (project / "best.pt").chmod(0o640)
@@ -43,9 +48,18 @@ WRITERS = {
     "after chdir": "os.chdir('run'); open('deep/b.txt', 'w')",
     "thread": f"t = threading.Thread(target=lambda: {SAVE}); t.start(); t.join()",
     "fork": f"if not os.fork(): {SAVE}; os._exit(0)\nos.wait()",
+    "append": "print('now', file=open('log.txt', 'a'))",
+    "append, then empty": "log = open('log.txt', 'a'); log.write('a'); log.truncate(0)",
+    "new files": "os.makedirs('a/b'); torch.save({}, 'a/b/last.pt'); open('new', 'a').write('a')",
+    "sqlite": "import sqlite3; sqlite3.connect('runs.db').execute('create table runs (loss)')",
+    "h5py": "import h5py; open_file = h5py.File('best.pt', 'w'); open_file['weight'] = [1.0]",
+    "parquet": "import pyarrow.parquet as q, pyarrow; q.write_table(pyarrow.table({}), 'best.pt')",
+    "shell": "os.system('cp log.txt best.pt; rm -rf run && echo new > log.txt')",
+    "child": "import subprocess; subprocess.run(['mv', 'best.pt', 'run'])",
 }
 
 
+@both_ways
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
 def test_every_writer_is_undone_and_listed(project, write):
     before = project.contents()
@@ -70,44 +84,88 @@ def test_so_is_a_python_that_the_script_starts(project):
 @pytest.mark.parametrize(
     "code",
     [
-        f"try: train()\nexcept KeyboardInterrupt: pass\n{SAVE}",
-        f"try: train()\nfinally: {SAVE}",
-        f"import atexit; atexit.register(lambda: {SAVE}); train()",
+        "try: train()\nexcept BaseException: print('late')",
+        "try: train()\nfinally: print('late')",
+        "import atexit; atexit.register(print, 'late'); train()",
     ],
     ids=["except", "finally", "atexit"],
 )
-def test_a_save_that_the_stop_sets_off_is_kept_beside_the_original(project, code):
+def test_the_stop_runs_none_of_the_scripts_code_and_loses_nothing_printed(project, code):
+    result = project.run(f"print('early', end='')\n{code}")
+    assert (result.code, result.out) == (0, "early")
+    assert not (project / ".gradproof").exists()
+
+
+def test_the_short_runs_version_is_kept_in_private_and_the_original_is_never_copied(project):
     inode = (project / "best.pt").stat().st_ino
-    project.run(code)
+    project.run(f"{SAVE}; train()")
     (restored,) = project.report["restored"]
-    assert Path(restored["path"]).read_text() == OLD
-    assert Path(restored["path"]).stat().st_ino == inode  # so it was never copied
+    assert Path(restored["path"]).stat().st_ino == inode
     assert Path(restored["kept_at"]).read_bytes().startswith(b"PK")
+    assert (project / ".gradproof").stat().st_mode & 0o077 == 0
 
 
-def test_a_log_is_left_alone_and_a_run_that_replaces_nothing_leaves_no_folder(project):
-    project.run("print('now', file=open('log.txt', 'a')); open('new.txt', 'w'); train()")
-    assert (project / "log.txt").read_text() == "earlier\nnow\n"
-    assert (project / "new.txt").exists() and not (project / ".gradproof").exists()
+@pytest.mark.parametrize("ending", ["1 / 0", "sys.exit(1)", "os.kill(os.getpid(), 9)"])
+def test_a_run_that_fails_is_undone_too(project, ending):
+    before = project.contents()
+    assert project.run(f"os.system('rm -r run'); train(3); {SAVE}; {ending}").code == 3
+    assert project.contents() == before
 
 
-def test_a_new_checkpoint_is_moved_only_if_it_could_pass_for_the_latest_of_older_ones(project):
-    project.write({"out/step-900/model.pt": OLD})
-    project.run("""\
-        step()
-        for folder in ("out/step-1", "fresh/one/step-1"):
-            os.makedirs(folder)
-            torch.save({}, f"{folder}/model.pt")
-        train()
-    """)
-    assert os.listdir(project / "out") == ["step-900"]
-    assert (project / "fresh/one/step-1/model.pt").exists()
+def test_the_store_prunes_the_short_runs_versions_and_never_an_original(project):
+    project.write({".gradproof/20200101-000000-1-abcdef/before/best.pt": OLD})
+    project.write({".gradproof/20200101-000000-1-abcdef/after/best.pt": "short"})
+    for _ in range(4):
+        project.run(f"{SAVE}; train()")
+    assert len(list(project.folder.glob(".gradproof/*/after"))) == 3
+    assert [p.read_text() for p in project.folder.glob(".gradproof/*/before/*")] == [OLD]
+
+
+def test_a_large_file_that_is_edited_in_place_is_put_back(project):
+    with open(project / "bank", "wb") as bank:
+        bank.write(b"user")
+        bank.truncate(2**26)
+    project.run("import numpy; bank = numpy.memmap('bank', mode='r+'); bank[:4] = 0; train()")
+    assert (project / "bank").read_bytes()[:4] == b"user"
+    assert (project / "bank").stat().st_blocks < 2**14  # it still has its holes
+
+
+@pytest.mark.parametrize("project", ["without_seccomp"], indirect=True)
+def test_a_change_that_could_not_be_heard_is_named_and_fails_the_command(project):
+    result = project.run("import ctypes; ctypes.CDLL(None).truncate(b'best.pt', 0); train()")
+    assert result.code == 2 and "could not put back" in result.err
+    assert [line.partition(" ")[0] for line in project.report["not_restored"]] == [
+        str(project / "best.pt")
+    ]
+
+
+@pytest.mark.parametrize("ending", ["", "train()"], ids=["ends", "stopped"])
+def test_originals_do_not_take_the_room_that_the_script_frees(project, ending):
+    if subprocess.run(["unshare", "-Urm", "true"]).returncode:
+        pytest.skip("a small file system can't be mounted here")
+    project.script(
+        f"train(2); os.remove('last'); open('last', 'w').write('n' * 6 * 10**6); {ending}"
+    )
+    session = f"""
+        mount -t tmpfs -o size=10m tmpfs run && cd run && yes o | head -c 6000000 > last
+        '{sys.executable}' -m gradproof run ../train.py >&2 && head -c 1 last && wc -c < last
+    """
+    home = {"HOME": str(project.folder)}
+    command = ["unshare", "-Urm", "sh", "-c", session]
+    done = subprocess.run(command, cwd=project.folder, env=os.environ | home, capture_output=True)
+    assert done.stdout == (b"o" if ending else b"n") + b"6000000\n", done.stderr
+
+
+def test_a_process_that_outlives_a_successful_run_can_still_write(project):
+    waiting = "while [ ! -e go ]; do sleep 0.05; done; echo late > draft; mv draft late"
+    assert project.run(f"os.system('({waiting}) >/dev/null 2>&1 &'); train(3)").code == 0
+    project.write({"go": ""})
+    project.wait_for("late")
+    assert (project / "late").read_text() == "late\n"
 
 
 @pytest.mark.parametrize(
-    ("code", "flags"),
-    [("train(3)", []), ("train(30)", ["--keep-going"]), ("train(3); 1 / 0", [])],
-    ids=["short", "keep-going", "crash"],
+    ("code", "flags"), [("train(3)", []), ("train(30)", ["--keep-going"])], ids=["short", "goes on"]
 )
 def test_a_script_that_ends_by_itself_keeps_its_results(project, code, flags):
     os.link(project / "best.pt", project / "twin.pt")
@@ -157,36 +215,6 @@ def test_reruns_leave_nothing_behind(project):
     (only,) = project.folder.glob("*.new")
     assert (project / "best.pt").read_text() == only.stem, result.err
     assert (project / "log.txt").read_text().split() == ["earlier", *[only.stem] * 3]
-
-
-OPERATIONS = [
-    "open({a!r}, 'w').write('w')",
-    "open({a!r}, 'r+').write('e')",
-    "torch.save({{}}, {a!r})",
-    "os.remove({a!r})",
-    "os.replace({a!r}, {b!r})",
-    "os.link({a!r}, {b!r})",
-    "os.symlink({a!r}, {b!r})",
-    "os.mkdir({a!r})",
-    "shutil.rmtree({a!r})",
-    "shutil.move({a!r}, {b!r})",
-]
-
-
-@pytest.mark.parametrize("seed", [*range(10, 16), 45, 70])
-def test_any_sequence_of_changes_is_undone(project, seed):
-    generator = random.Random(seed)
-    names = [*FILES, "latest", "run", "run/deep", "x", "x/a.npy", "run/y"]
-    lines = ["import contextlib, shutil", "step()"]
-    for operation in generator.choices(OPERATIONS, k=40):
-        a, b = generator.sample(names, 2)
-        lines.append(
-            f"with contextlib.suppress(OSError, RuntimeError): {operation.format(a=a, b=b)}"
-        )
-    before = project.contents()
-    result = project.run("\n".join([*lines, "train()"]))
-    assert result.code == 0 and "could not" not in result.err, result.err
-    assert before.items() <= project.contents().items()
 
 
 PLAIN = """\

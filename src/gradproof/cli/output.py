@@ -145,6 +145,8 @@ class Output:
             except ValueError as error:
                 raise CommandError(f"--explain: {str(error).removeprefix('name: ')}") from None
             stream.write(f"\n{formats.path_text(path, stream.screen, root)}\n")
+        if report.not_restored:
+            return _EXIT_CODES["internal-error"]
         if self._options.exit_zero and report.status == "findings":
             is_whole = report.script_error is None and report.incomplete is None
             return 0 if is_whole else _EXIT_CODES["script-failed"]
@@ -159,6 +161,8 @@ class Output:
             self._stdout.write(content, None if self.is_for_reading else "utf-8")
         if self._has_printed or not self.is_for_reading:
             self._stderr.show(text.tracebacks(report, self._stderr.screen))
+        if self.file is None and not self.is_for_reading:
+            self._stderr.show(text.not_restored(report, self._stderr.screen))
         if self.file is not None:
             self._stderr.show(text.verdict(report, self._stderr.screen))
             self._stderr.say(f"wrote {self._name}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from gradproof import config
@@ -14,7 +15,7 @@ from gradproof.runner import fix, run, script
 from gradproof.runner.audience import Audience
 from gradproof.runner.draft import Unfit
 from gradproof.runner.exchange import Plan
-from gradproof.runner.files.store import left_behind
+from gradproof.runner.files import store
 from gradproof.runner.ranks import Ranks
 
 
@@ -30,7 +31,10 @@ class RunCommand:
         settings = config.load(*near).with_flags(options.select, options.ignore)
         self._plan = _plan(options, settings.with_baseline(options.baseline, "--baseline"))
         self._ranks = Ranks(name)
+        self._lost: list[str] = []
         self._fixes = options.fix or options.diff
+        if options.unsafe_fixes and not self._fixes:
+            raise CommandError("--unsafe-fixes goes with --fix or --diff")
         if self._fixes and self._ranks.is_one_of_many:
             raise CommandError(
                 "--fix and --diff have to start every rank: put the launcher after `--`"
@@ -46,16 +50,17 @@ class RunCommand:
         if self._ranks.rank == 0:
             baseline = plan.settings.baseline
             self._output.remove_older(baseline.file if baseline else None)
-            for folder in left_behind(self._root):
-                stderr.say(
-                    f"another run, killed or still going, has set originals aside in {folder}"
-                )
+            store.prune(self._root)
+            for folder in store.left_behind(self._root):
+                stderr.say(f"another run has set originals aside, and not put them back: {folder}")
             if stderr.screen.width:
                 span = "to its end" if plan.guard else f"for {wording.count(plan.steps, 'step')}"
                 stderr.say(f"watching {self._options.script[0]} {span}")
-        audience = Audience(self._deliver, stderr.progress, stderr.error, self._update)
+        audience = Audience(
+            self._deliver, stderr.progress, stderr.say, self._lost.append, self._update
+        )
         if self._fixes:
-            return self._fix(fix.repair(self._target, plan, audience))
+            return self._fix(fix.repair(self._target, plan, audience, self._options.unsafe_fixes))
         return run.run(self._target, plan, audience, self._ranks)
 
     def _deliver(self, report: Report) -> int:
@@ -63,6 +68,7 @@ class RunCommand:
         try:
             if output.is_for_reading and self._options.output_format == "full":
                 output.commentary.write("\n")
+            report = replace(report, not_restored=list(dict.fromkeys(self._lost)))
             return output.deliver(self._plan.settings.apply(report), self._root)
         except CommandError as error:  # the script may still run, and other ranks wait for a code
             self._stderr.error(str(error))

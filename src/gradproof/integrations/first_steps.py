@@ -7,7 +7,7 @@ import sys
 from functools import partial
 
 from gradproof import config
-from gradproof.guardian import Guard, print_news
+from gradproof.guardian import Guard, print_news, print_safely
 from gradproof.report import Finding, Report, formats
 from gradproof.report.terminal.screen import Screen
 from gradproof.report.wording import without_traceback
@@ -55,7 +55,7 @@ class FirstSteps:
         if self._prints:
             show = formats.closing_text if self._guards else formats.text
             text = show(without_traceback(self.report), Screen.of(sys.stderr))
-            print(f"\n{text}", file=sys.stderr)
+            print_safely(text)
 
     def stop(self, error: BaseException | None = None) -> None:
         """Stop watching now, and report. `error` is the exception that ended the run, if any."""

@@ -101,6 +101,8 @@ def _notifications(report: Report) -> Iterator[tuple[str, str]]:
         yield "error", f"{wording.headline(report)}\n{traceback}".rstrip()
     elif report.left_out or report.incomplete or report.verdict == "check":
         yield "warning", f"{report.verdict}: {wording.headline(report)}"
+    for file in report.not_restored:
+        yield "error", f"could not put back: {file}"
     for text in _notes(module_groups.with_readable_names(report)):
         yield "note", text
 

@@ -185,6 +185,7 @@ class Report:
     incomplete: str | None = None  # why the training was not seen, or how it was broken off
     left_out: list[str] = field(default_factory=list)  # what the verdict does not cover
     restored: list[Restored] = field(default_factory=list)
+    not_restored: list[str] = field(default_factory=list)  # each names a file, and says why
     terms: list[Term] = field(default_factory=list)
     course: Course | None = None
     replicated: int = 0  # parameters that were compared between ranks, and agree

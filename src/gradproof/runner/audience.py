@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradproof.report import Report
+from gradproof.runner.files.undo import Settled
 
 
 @dataclass(frozen=True)
@@ -15,5 +16,12 @@ class Audience:
 
     deliver: Callable[[Report], int]  # returns the exit code; a later report replaces an earlier
     progress: Callable[[str], None] = lambda _: None
-    warn: Callable[[str], None] = warnings.warn
+    say: Callable[[str], None] = lambda _: None
+    not_put_back: Callable[[str], None] = warnings.warn  # a file, with the reason
     update: Callable[[Report], None] = lambda _: None  # what a guarded run has found so far
+
+    def tell_of(self, files: Settled) -> None:
+        for remark in files.remarks:
+            self.say(remark)
+        for failure in files.failures:
+            self.not_put_back(failure)

@@ -10,6 +10,7 @@ import dataclasses
 import json
 import os
 import pickle
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,13 +19,13 @@ from typing import Any, Literal, Protocol
 from gradproof.checks.ranks.replica import Replica
 from gradproof.config import Settings
 from gradproof.report import Finding, Report, json_file
-from gradproof.runner.files.store import Store
 from gradproof.source.sites import Instruction
 
 VARIABLE = "GRADPROOF_RUN"  # names the folder
 
-# go-on: the script runs on unwatched.  stop: processes that train unwind.  end: all stand still.
-Order = Literal["go-on", "stop", "end"]
+# go-on: the script runs on unwatched.  stop: every process reports, and stands still.
+Order = Literal["go-on", "stop"]
+_MOST_REFUSALS = 100
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Plan:
     steps: int = 10
     settings: Settings = field(default_factory=Settings)
     keep_going: bool = False  # this is the user's real run: it is not stopped, and not undone
-    is_trial: bool = False  # this run is our own: it is silent, and leaves nothing behind
+    is_trial: bool = False  # this run is our own: it is silent, and always undone
     eager: bool = False
     prove: bool = False
     terms: bool = False
@@ -120,6 +121,8 @@ class Record:
     has_seen_enough: bool = False  # it made its report before the script ended
     error: str | None = None
     broken_off: str | None = None
+    was_cut_off: bool = False  # by a signal, or by the crash of a thread
+    downloads: list[int] = field(default_factory=list)  # the sizes of the HTTP bodies it has read
     has_compiled: bool = False
     is_disturbed: bool = False  # by `--terms`, so what it saves must not be kept
     is_parked: bool = False  # its buffers are flushed, and it waits to be killed
@@ -150,18 +153,21 @@ class Exchange:
 
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
-        self.journal = self.folder / "journal"
+        self._plan = self.folder / "plan"
         self._read: dict[str, tuple[tuple[int, int, int], Record]] = {}
 
-    def prepare(self, plan: Plan, store: Store) -> None:
-        (self.folder / "plan").write_bytes(pickle.dumps((plan, store, os.getpid())))
+    def prepare(self, plan: Plan, keeper: str | None) -> None:
         (self.folder / "records").mkdir()
-        self.journal.touch()
+        self._plan.write_bytes(pickle.dumps((plan, keeper, os.getpid())))
 
-    def instructions(self) -> tuple[Plan, Store, int]:
-        """The plan, the store, and the command's process id."""
-        plan, store, supervisor = pickle.loads((self.folder / "plan").read_bytes())
-        return plan, store, supervisor
+    def instructions(self) -> tuple[Plan, str | None, int]:
+        """The plan, the address to announce file calls to, and the command's process id."""
+        plan, keeper, supervisor = pickle.loads(self._plan.read_bytes())
+        return plan, keeper, supervisor
+
+    @property
+    def is_open(self) -> bool:
+        return self._plan.exists()
 
     def give(self, order: Order) -> None:
         (self.folder / order).touch()
@@ -172,7 +178,11 @@ class Exchange:
     def write(self, record: Record) -> None:
         draft = self.folder / f"draft-{os.urandom(8).hex()}"
         draft.write_text(json.dumps(dataclasses.asdict(record)))
-        draft.replace(self._file_of(record))
+        for _ in range(_MOST_REFUSALS):
+            with suppress(PermissionError):  # Windows refuses while anybody reads the older one
+                draft.replace(self._file_of(record))
+                return
+            time.sleep(0.05)
 
     def withdraw(self, record: Record) -> None:
         self._file_of(record).unlink(missing_ok=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -39,9 +38,10 @@ class Repair:
     refused: list[tuple[Finding, str]] = field(default_factory=list)
 
 
-def repair(target: Script | Command, plan: Plan, audience: Audience) -> Repair:
-    heard: list[signal.Signals] = []
-    trials = Trials(target, audience, lambda: heard[0].name if heard else None)
+def repair(target: Script | Command, plan: Plan, audience: Audience, unsafe: bool) -> Repair:
+    """An edit that overrules a stated intent is made only if `unsafe`."""
+    heard: list[int] = []
+    trials = Trials(target, audience, lambda: signals.name_of(heard[0]) if heard else None)
     # An edit must not bring a fault of any kind, also of one that the user is not told about.
     strict = replace(plan, settings=plan.settings.with_every_rule())
 
@@ -50,18 +50,21 @@ def repair(target: Script | Command, plan: Plan, audience: Audience) -> Repair:
             audience.progress(f"trying the fix for {_place(mended[-1].location)}")
         return Attempt(draft, trials.report(replace(strict, sources=draft.sources)), mended)
 
+    def is_wanted(finding: Finding) -> bool:
+        return plan.settings.keeps(finding) and (unsafe or not finding.fix_is_unsafe)
+
     def as_asked(found: Attempt) -> Attempt:
         if plan == strict or heard:
             return found
         return replace(found, report=trials.report(replace(plan, sources=found.draft.sources)))
 
-    with signals.catching(heard.append):
+    with signals.catching(heard.append, only=signals.ENDING):
         first = attempt(Draft(), [])
-        last, refused = _mend_all(first, plan.settings.keeps, attempt)
+        last, refused = _mend_all(first, is_wanted, attempt)
         asked = as_asked(first)
         done = Repair(asked, asked if last is first else as_asked(last), refused)
     if heard:
-        reason = f"the fixing was interrupted by {heard[0].name}"
+        reason = f"the fixing was interrupted by {signals.name_of(heard[0])}"
         first = replace(first, report=replace(first.report, incomplete=reason))
         return Repair(first, first)
     return done

@@ -5,21 +5,18 @@ from __future__ import annotations
 import math
 import os
 import shutil
-import signal
 import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Self
 
 import psutil
 
-from gradproof.runner.exchange import Exchange, Order, Plan, Record
-from gradproof.runner.files import originals, undo
-from gradproof.runner.files.store import Store
+from gradproof.runner.exchange import Exchange, Plan, Record
+from gradproof.runner.files.protection import Protection
+from gradproof.runner.files.undo import Settled
 from gradproof.runner.inside.agent import WAKE
-from gradproof.runner.inside.stopping import GRACE
 from gradproof.runner.processes import Processes, process_of, send
 from gradproof.runner.script import Command, Script
 
@@ -28,28 +25,40 @@ _FOR_RANKS = 120.0  # since the last news from any process
 _FOR_BUSY = 30.0  # the same, for a process that uses the CPU
 _FOR_IDLE = 3.0  # since it last did
 _LONGEST_HOLD = 10.0  # then the first goes on: the others may be waiting for it in a collective
+_TO_REPORT, _TO_FLUSH = 3.0, 1.0  # after the stop, for a process that trains, and for any other
+_TO_DRAIN = 0.1  # for programs such as `tee` to pass on what was printed
 _AFTER_CRASH = 10.0  # for the threads and exit handlers of a script that has failed
 
 
 class Job:
     """Runs from its creation. Leaving its `with` block never leaves it running or half undone."""
 
-    def __init__(self, target: Script | Command, plan: Plan) -> None:
+    def __init__(self, target: Script | Command, plan: Plan, say: Callable[[str], None]) -> None:
         self._plan, self._is_script = plan, isinstance(target, Script)
-        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-        self._store = Store(os.path.realpath(os.getcwd()), name)
         self._exchange = Exchange(os.path.realpath(tempfile.mkdtemp(prefix="gradproof-")))
-        self._exchange.prepare(plan, self._store)
+        self._processes = Processes()
+        self._files: Protection | None = None  # until the files are kept or put back
+        if not plan.keep_going:
+            words = target.words if isinstance(target, Command) else []
+            own = [
+                str(self._exchange.folder),
+                os.path.realpath(plan.scratch or self._exchange.folder),
+            ]
+            self._files = Protection(words, own, self._processes.descendants, say)
         try:
-            self._processes = Processes(target, self._exchange, is_trial=plan.is_trial)
+            self._exchange.prepare(plan, self._files.address if self._files else None)
+            prepare = self._files.enter if self._files else lambda: None
+            self._processes.start(target, self._exchange, prepare, is_trial=plan.is_trial)
         except BaseException:
+            self.keep_files()
             shutil.rmtree(self._exchange.folder)
             raise
+        if self._files:
+            self._files.start()
         self.pid = self._processes.pid
         self.records: list[Record] = []
         self.exit_code: int | None = None  # of the first process, if it ended by itself
         self.was_stopped = False
-        self._is_settled = False
         self.last_news = self._last_busy = time.monotonic()
         self._cpu: dict[int, float] = {}
 
@@ -57,14 +66,11 @@ class Job:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self._is_settled:  # we have failed
-            if self._plan.keep_going:
-                while self._processes.exit_code is None:  # it would die with us
-                    time.sleep(0.1)
-            else:
-                if not self.was_stopped:
-                    self._processes.kill([])
-                self.undo_files()
+        if self._files:  # we have failed
+            self._processes.kill([])
+            self.undo_files()
+        while self._plan.keep_going and self._processes.exit_code is None:  # it would die with us
+            time.sleep(0.1)
         self._processes.close()
         shutil.rmtree(self._exchange.folder, ignore_errors=True)
 
@@ -141,45 +147,46 @@ class Job:
         """Let processes that have seen enough run on, and watch no new ones."""
         self._exchange.give("go-on")
 
-    def forward(self, number: signal.Signals) -> None:
+    def forward(self, number: int) -> None:
         with suppress(psutil.Error):
             send(psutil.Process(self.pid), number)
 
+    def has_succeeded(self) -> bool:
+        """Has the program reached its own end, with no failure? A shell script may hide one."""
+        own = [record for record in self.records if record.trains or record.pid == self.pid]
+        is_whole = all(record.has_reported or not record.trains for record in own)
+        has_failed = any(record.error or record.was_cut_off for record in own)
+        return self.exit_code == 0 and is_whole and not has_failed
+
     def stop(self) -> None:
-        """Those that train unwind first, while their data loaders and launchers still answer."""
+        """Every Python process flushes and stands still, and then all are killed together."""
+
+        def running(only_training: bool = False) -> list[psutil.Process]:
+            awake = (record for record in self.records if not record.is_parked)
+            return self._alive(record for record in awake if record.trains or not only_training)
+
         self.was_stopped = True
-        self._order("stop", lambda record: record.trains, GRACE + 1)
-        self._order("end", lambda record: True, 1)
+        self._exchange.give("stop")
+        for process in running():
+            send(process, WAKE)
+        self.wait(lambda: not running(only_training=True), _TO_REPORT)
+        self.wait(lambda: not running(), _TO_FLUSH)
+        if not self._is_script:
+            time.sleep(_TO_DRAIN)
+        if self._files:
+            self._files.stop_following()
         self._processes.kill(self.records)
         self._look()
 
-    def _order(self, order: Order, to: Callable[[Record], bool], seconds: float) -> None:
-        def pending() -> list[psutil.Process]:
-            return self._alive(r for r in self.records if to(r) and not r.is_parked)
+    def keep_files(self) -> Settled:
+        files, self._files = self._files, None
+        return files.keep() if files else Settled()
 
-        self._exchange.give(order)
-        for process in pending():
-            send(process, WAKE)
-        self.wait(lambda: not pending(), seconds)
-
-    def originals(self) -> dict[str, originals.Original]:
-        return originals.read(self._exchange.journal)
-
-    def keep_files(self) -> None:
-        self._is_settled = True
-        found = self.originals()
-        self._exchange.journal.unlink()  # processes that live on protect nothing more
-        undo.keep(found.values(), self._store)
-
-    def undo_files(self, others: Iterable[str] = ()) -> undo.Undo:
-        """`others` are paths that another rank touched first, and so has the original of."""
-        self._is_settled = True
-        found = self.originals()
-        undo.keep([replace(found.pop(path), emptied=False) for path in others], self._store)
+    def undo_files(self) -> Settled:
+        files, self._files = self._files, None
         began = min((r.training_began or math.inf for r in self.records), default=math.inf)
-        undoing = undo.Undo(found, self._store, is_trial=self._plan.is_trial)
-        undoing.run(began)
-        return undoing
+        downloads = {size for record in self.records for size in record.downloads}
+        return files.undo(downloads, began) if files else Settled()
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import signal
 from dataclasses import dataclass, field, replace
 
 from gradproof.config import Settings
-from gradproof.report import Report, Restored
+from gradproof.report import Report
 from gradproof.runner.exchange import Record
+from gradproof.runner.files.undo import Settled
 from gradproof.runner.job import Job
 from gradproof.runner.merge import first_error, merge
-from gradproof.runner.signals import ENDING
+from gradproof.runner.signals import ENDING, name_of
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,7 @@ class Outcome:
     records: list[Record]
     failure: str | None = None  # how the first process ended, if badly
     interruption: str | None = None
-    restored: list[Restored] = field(default_factory=list)
-    not_restored: list[str] = field(default_factory=list)
+    files: Settled = field(default_factory=Settled)
     rank: int = 0
     is_ready: bool = True  # its first steps have been watched
     is_over: bool = True
@@ -31,7 +30,7 @@ class Outcome:
         """`interrupter` names the signal, or whatever else, that has told the command to end."""
         code, failure = job.exit_code or 0, None
         if code < 0:
-            name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+            name = name_of(-code)
             if name in ENDING:
                 interrupter = name
             else:
@@ -62,5 +61,5 @@ def report_of(outcomes: list[Outcome], settings: Settings) -> Report:
         report,
         script_error=next(filter(None, failures), None),
         incomplete=interruption or report.incomplete,
-        restored=[restored for outcome in outcomes for restored in outcome.restored],
+        restored=[restored for outcome in outcomes for restored in outcome.files.restored],
     )

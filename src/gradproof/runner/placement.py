@@ -7,13 +7,13 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-# The variables for the rank and for the number of ranks: torchrun, Open MPI, MPICH, srun.
+# The variables for the rank and for the number of ranks: torchrun, Open MPI, MPICH.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,9 @@ class Placement:
 
     @classmethod
     def of_environment(cls) -> Placement:
-        ranks, worlds = zip(*_LAUNCHERS, strict=True)
+        # Slurm also gives a rank to a batch script, which is in no step, and to a `--pty` shell.
+        is_task = "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_PTY_PORT" not in os.environ
+        ranks, worlds = zip(*_LAUNCHERS, *([_SLURM] if is_task else []), strict=True)
         return cls(number(*ranks), number(*worlds), number("TORCHELASTIC_RESTART_COUNT") or 0)
 
     @classmethod

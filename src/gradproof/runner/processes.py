@@ -8,12 +8,13 @@ import signal
 import subprocess
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from gradproof.runner import signals
 from gradproof.runner.errors import UsageError
 from gradproof.runner.exchange import VARIABLE, Exchange, Record
 from gradproof.runner.script import Command, Script
@@ -25,19 +26,35 @@ _DIE_WITH_PARENT, _ADOPT_ORPHANS = 1, 36  # PR_SET_PDEATHSIG, PR_SET_CHILD_SUBRE
 class Processes:
     """The tree of one run. `pid` is its first process."""
 
-    def __init__(self, target: Script | Command, exchange: Exchange, *, is_trial: bool) -> None:
+    def __init__(self) -> None:
         self._older = set(psutil.Process().children(recursive=True))
         self._code: int | None = None
         self._popen: subprocess.Popen[bytes] | None = None
+        self.pid = 0
+
+    def start(
+        self,
+        target: Script | Command,
+        exchange: Exchange,
+        prepare: Callable[[], None],
+        *,
+        is_trial: bool,
+    ) -> None:
+        """On Linux, the new process calls `prepare` before it runs anything of the user's."""
+
+        def enter() -> None:
+            _control(_DIE_WITH_PARENT, signal.SIGKILL)
+            prepare()
+
         search_path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
         variables = {VARIABLE: str(exchange.folder), "PYTHONPATH": search_path}
         _control(_ADOPT_ORPHANS, 1)
         # Whoever calls us with torch loaded has paid for that once, and a fork shares it.
         can_fork = "torch" in sys.modules and sys.platform == "linux"
         if isinstance(target, Script) and can_fork:
-            self.pid = _fork(target, variables, is_trial)
+            self.pid = _fork(target, variables, enter, is_trial)
         else:
-            self._popen = _start(_words(target), variables, is_trial)
+            self._popen = _start(_words(target), variables, enter, is_trial)
             self.pid = self._popen.pid
 
     @property
@@ -97,7 +114,9 @@ def _words(target: Script | Command) -> list[str]:
     return [sys.executable, *flags, "-m", "gradproof.runner.inside.main", *script]
 
 
-def _start(words: list[str], variables: dict[str, str], is_trial: bool) -> subprocess.Popen[bytes]:
+def _start(
+    words: list[str], variables: dict[str, str], enter: Callable[[], None], is_trial: bool
+) -> subprocess.Popen[bytes]:
     streams = subprocess.DEVNULL if is_trial else None
     repeatable = {"PYTHONHASHSEED": "0"} if is_trial else {}
     try:
@@ -108,13 +127,15 @@ def _start(words: list[str], variables: dict[str, str], is_trial: bool) -> subpr
             stdout=streams,
             stderr=streams,
             close_fds=False,  # mpirun and the shell hand over descriptors
-            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+            preexec_fn=enter if sys.platform == "linux" else None,
         )
     except OSError as error:
         raise UsageError(f"COMMAND: {words[0]} can't be started: {error.strerror}") from None
 
 
-def _fork(script: Script, variables: dict[str, str], is_trial: bool) -> int:
+def _fork(
+    script: Script, variables: dict[str, str], enter: Callable[[], None], is_trial: bool
+) -> int:
     from gradproof.runner.inside import main, observers  # noqa: F401 (loaded once for all forks)
 
     sys.stdout.flush()
@@ -122,16 +143,13 @@ def _fork(script: Script, variables: dict[str, str], is_trial: bool) -> int:
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         pid = os.fork()
     if pid == 0:
-        _die_with_parent()
+        enter()
+        signals.release()
         os.environ.update(variables)
         for stream in (0, 1, 2) if is_trial else ():
             os.dup2(os.open(os.devnull, os.O_RDWR), stream)
         main.run_in_fork(script)
     return pid
-
-
-def _die_with_parent() -> None:
-    _control(_DIE_WITH_PARENT, signal.SIGKILL)
 
 
 def _control(option: int, value: int) -> None:

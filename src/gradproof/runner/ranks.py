@@ -164,7 +164,8 @@ class _Folder:
         draft = self._path / f"draft-{os.urandom(6).hex()}"
         for _ in range(10):  # another rank may remove the folder while it is empty
             with suppress(FileNotFoundError):
-                self._path.mkdir(parents=True, exist_ok=True)
+                self._path.parent.mkdir(mode=0o700, exist_ok=True)
+                self._path.mkdir(exist_ok=True)
                 draft.write_bytes(value)
                 draft.replace(self._path / key)
                 return

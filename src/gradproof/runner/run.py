@@ -7,8 +7,8 @@ thread that never ends), this process is left to put files back, to report, and 
 from __future__ import annotations
 
 import dataclasses
+import os
 import signal
-import socket
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -33,7 +33,7 @@ _STILL_GOING = "the run was still going when this was written"
 
 def run(target: Script | Command, plan: Plan, audience: Audience, ranks: Ranks) -> int:
     """Run `target`, deliver its report, and return the exit code."""
-    with signals.witness() as was_broadcast, Job(target, plan) as job:
+    with signals.witness() as was_broadcast, Job(target, plan, audience.say) as job:
         course = (_WholeRun if plan.keep_going else _ShortRun)(target, plan, audience, ranks, job)
         with signals.catching(lambda number: course.signalled(number, was_broadcast)):
             try:
@@ -69,12 +69,14 @@ class _Run:
         self._delivered: Report | None = None
         self._code = 0
 
-    def signalled(self, number: signal.Signals, was_broadcast: Callable[[], bool]) -> None:
-        is_ending = number.name in signals.ENDING
-        if is_ending:
-            self._signal = number.name
-        if not was_broadcast() and (self._plan.keep_going or not is_ending):
+    def signalled(self, number: int, was_broadcast: Callable[[int], bool]) -> None:
+        name = signals.name_of(number)
+        if name in signals.ENDING:
+            self._signal = name
+        if not was_broadcast(number) and (self._plan.keep_going or name not in signals.ENDING):
             self._job.forward(number)
+        if name in signals.SUSPENDING:
+            os.kill(os.getpid(), signal.SIGSTOP)
 
     def _show_progress(self) -> None:
         if self._job.progress != self._progress:
@@ -96,8 +98,8 @@ class _Run:
         is_final = all(outcome.is_over for outcome in present) or _must_leave(own)
         if self._plan.guard:
             self._audience.update(replace(report, incomplete=_STILL_GOING))
-        for failure in (failure for outcome in present for failure in outcome.not_restored):
-            self._audience.warn(f"could not put back {failure}")
+        for outcome in present:
+            self._audience.tell_of(outcome.files)
         if is_final and own.is_over:  # a trial can't be undone while the real run writes
             report = self._trials.refine(report, records_of(outcomes), self._plan)
         is_due = all(o.is_ready for o in present) and not (self._plan.guard or self._plan.prove)
@@ -107,7 +109,7 @@ class _Run:
 
 
 class _ShortRun(_Run):
-    """The first steps only. A program that is cut short leaves files as they were."""
+    """The first steps only. Unless the program reaches its own successful end, files go back."""
 
     def follow(self) -> int:
         job = self._job
@@ -116,15 +118,15 @@ class _ShortRun(_Run):
         if has_ended and job.exit_code or self._signal:
             self._ranks.announce("failed")
         self._ranks.announce("ready")
-        was_killed = (job.exit_code or 0) < 0
         is_disturbed = any(record.is_disturbed for record in job.records)
-        if self._ranks.meet(was_killed or is_disturbed or not has_ended, any, self._idle):
+        must_undo = is_disturbed or not (has_ended and job.has_succeeded())
+        if self._ranks.meet(must_undo, any, self._idle):
             job.stop()
-            outcome = self._undo()
+            self._ranks.meet(None, len, self._idle)  # no rank may write while another puts back
+            files = job.undo_files()
         else:
-            job.keep_files()
-            outcome = Outcome.of(job, self._signal)
-        return self._share(outcome, self._idle)[0]
+            files = job.keep_files()
+        return self._share(replace(Outcome.of(job, self._signal), files=files), self._idle)[0]
 
     def _is_time_to_stop(self) -> bool:
         self._show_progress()
@@ -139,18 +141,6 @@ class _ShortRun(_Run):
     def _idle(self) -> None:
         if self._signal:
             self._ranks.announce("failed")
-
-    def _undo(self) -> Outcome:
-        """Of ranks that have touched the same file, the first has the original."""
-        host = socket.gethostname()
-        touched = {f"{host}:{o.path}": o.touched for o in self._job.originals().values()}
-        first = self._ranks.meet(touched, _earliest_of_shared, self._idle)
-        others = [
-            name.partition(":")[2] for name, at in touched.items() if first.get(name, at) < at
-        ]
-        undone = self._job.undo_files(others)
-        outcome = Outcome.of(self._job, self._signal)
-        return replace(outcome, restored=undone.restored, not_restored=undone.failures)
 
 
 class _WholeRun(_Run):
@@ -174,7 +164,8 @@ class _WholeRun(_Run):
             code, is_final = self._share(outcome, self._ranks.call)
             if is_final or _must_leave(outcome):
                 job.wait(job.has_ended)
-                job.keep_files()
+                if (job.exit_code or 0) > _FAILED:  # schedulers requeue a job by such codes
+                    return job.exit_code or 0
                 return code if is_final else code or _FAILED
 
     def _state(self) -> tuple[bool, bool, frozenset[object]]:
@@ -194,11 +185,3 @@ class _WholeRun(_Run):
 def _must_leave(outcome: Outcome) -> bool:
     """A launcher has to learn of a failure at once, to end or restart the other ranks."""
     return outcome.is_over and bool(outcome.failure or outcome.interruption)
-
-
-def _earliest_of_shared(touched: list[dict[str, float]]) -> dict[str, float]:
-    times: dict[str, list[float]] = {}
-    for each in touched:
-        for name, at in each.items():
-            times.setdefault(name, []).append(at)
-    return {name: min(all_times) for name, all_times in times.items() if len(all_times) > 1}

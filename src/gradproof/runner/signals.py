@@ -7,23 +7,32 @@ import select
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 ENDING = ("SIGINT", "SIGTERM", "SIGHUP")
-_FOR_CHECKPOINTS = ("SIGUSR1", "SIGUSR2")  # schedulers send these to ask for one
-_NUMBERS = [getattr(signal, name) for name in ENDING + _FOR_CHECKPOINTS if hasattr(signal, name)]
+SUSPENDING = ("SIGTSTP", "SIGTTIN", "SIGTTOU")
+# These can't be caught, or tell of this process itself.
+_OWN = "SIGKILL SIGSTOP SIGCHLD SIGURG SIGSEGV SIGBUS SIGFPE SIGILL".split()
 _ECHO = 0.25  # seconds for a signal to reach the witness too
+_replaced: dict[int, Any] = {}
+
+
+def name_of(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
 @contextmanager
-def catching(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
+def catching(handle: Callable[[int], None], only: Container[str] | None = None) -> Iterator[None]:
+    """By default every signal that can be caught, unless it is ignored, as under nohup."""
     previous = {}
     if threading.current_thread() is threading.main_thread():
-        for number in _NUMBERS:
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):  # as under nohup
-                previous[number] = signal.signal(number, lambda n, _: handle(signal.Signals(n)))
+        for number in signal.valid_signals():
+            is_wanted = name_of(number) not in _OWN if only is None else name_of(number) in only
+            if is_wanted and signal.getsignal(number) not in (signal.SIG_IGN, None):
+                previous[number] = signal.signal(number, lambda number, _: handle(number))
+                _replaced.setdefault(number, previous[number])
     try:
         yield
     finally:
@@ -31,15 +40,21 @@ def catching(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def release() -> None:
+    """A fork that becomes the script must not inherit our handlers."""
+    for number, handler in _replaced.items():
+        signal.signal(number, handler)
+
+
 @contextmanager
-def witness() -> Iterator[Callable[[], bool]]:
-    """Gives a function that tells whether the latest signal was sent to our whole process group.
+def witness() -> Iterator[Callable[[int], bool]]:
+    """Gives a function that tells whether a signal was sent to our whole process group.
 
     Terminals, torchrun and Slurm do that. The program then has the signal already, and a second
     one would break into the handler that saves its checkpoint. An idle child of ours gets it too.
     """
     if not hasattr(os, "fork"):
-        yield lambda: True
+        yield lambda _: True
         return
     (heard, tell), (lifeline, held) = os.pipe(), os.pipe()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -47,8 +62,18 @@ def witness() -> Iterator[Callable[[], bool]]:
     if pid == 0:
         os.close(held)
         _bear_witness(tell, lifeline)
+    echoes: list[int] = []
+
+    def was_broadcast(number: int) -> bool:
+        while number not in echoes:
+            if not select.select([heard], [], [], _ECHO)[0]:
+                return False
+            echoes.extend(os.read(heard, 1))
+        echoes.remove(number)
+        return True
+
     try:
-        yield lambda: bool(select.select([heard], [], [], _ECHO)[0] and os.read(heard, 1))
+        yield was_broadcast
     finally:
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
@@ -57,8 +82,8 @@ def witness() -> Iterator[Callable[[], bool]]:
 
 
 def _bear_witness(tell: int, lifeline: int) -> NoReturn:
-    def note(number: signal.Signals) -> None:
-        os.write(tell, b"!")
+    def note(number: int) -> None:
+        os.write(tell, bytes([number]))
 
     try:
         with catching(note):

@@ -41,11 +41,10 @@ def run_trial(
             on_progress(shown := job.progress)
         return job.is_ready() or bool(signalled())
 
-    with Job(target, replace(plan, is_trial=True, keep_going=False)) as job:
+    with Job(target, replace(plan, is_trial=True, keep_going=False), audience.say) as job:
         is_in_time = job.wait(is_over, seconds)
         job.stop()
-        for failure in job.undo_files().failures:
-            audience.warn(f"could not put back {failure}")
+        audience.tell_of(job.undo_files())
         return Outcome.of(job, signalled() if is_in_time else "its time limit")
 
 

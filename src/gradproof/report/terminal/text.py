@@ -77,6 +77,11 @@ def tracebacks(report: Report, screen: Screen) -> Iterator[Text]:
         yield Text()
 
 
+def not_restored(report: Report, screen: Screen) -> Iterator[Text]:
+    for file in report.not_restored:
+        yield from screen.wrap(screen.text("could not put back: ", "bold red"), screen.text(file))
+
+
 def verdict(
     report: Report, screen: Screen, notes_hint: str = "", most_files: int | None = 4
 ) -> Iterator[Text]:
@@ -84,6 +89,7 @@ def verdict(
     if report.restored:
         files = screen.text(wording.restored(report, most_files))
         yield from screen.wrap(screen.text("put back: ", "bold cyan"), files)
+    yield from not_restored(report, screen)
     lead = screen.text(f"{report.verdict}: ", _TONES[wording.tone(report)])
     yield from screen.wrap(lead, screen.text(wording.headline(report), "bold"))
     facts = wording.facts(report)

@@ -1,1 +1,5 @@
-"""Keeps the user's files whole: `writers` notice a change, `originals` sets aside, `undo` ends."""
+"""Keeps the user's files whole during a short run.
+
+`syscalls` (Linux) or `writers` (elsewhere) tell the `keeper` of each change before it happens.
+`originals` and `logs` remember what was there, and `undo` brings it back.
+"""

@@ -2,94 +2,143 @@
 
 from __future__ import annotations
 
+import errno
+import itertools
 import os
-from collections.abc import Callable, Iterator
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+from gradproof.runner.files import contents
+
 FOLDER = ".gradproof"
-BEFORE, AFTER = "before", "after"  # the user's versions, and the short run's
+# The user's versions, the short run's, and second names of files that are edited in place.
+BEFORE, AFTER, LINKS = "before", "after", "links"
+_OLDER_CHECKS = 2  # whose versions outlive the start of another
+_PLENTY = 10 * 2**30  # bytes
 
 
-@dataclass(frozen=True)
 class Store:
     """One run's folders. In each, a file keeps its path, so a person can move it back."""
 
-    root: str  # the run's working directory
-    name: str
-
-    @property
-    def home(self) -> Path:
-        return Path(self.root, FOLDER, self.name)
+    def __init__(self, root: str) -> None:
+        self.root = root  # the run's working directory
+        self._name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{os.urandom(3).hex()}"
+        self.home = Path(root, FOLDER, self._name)
+        self._away = f"{FOLDER}-{self._name}"  # the name of its folders on other disks
+        self._used: set[Path] = set()
 
     def holds(self, path: str) -> bool:
-        return any(f"{FOLDER}{joint}{self.name}" in path for joint in (os.sep, "-"))
+        return self._name in path
 
     def put(self, path: str, side: str, transfer: Callable[[str, str], object]) -> str:
-        """Call `transfer(path, place)` with each possible place until it works, and return that."""
-        failure = OSError(f"no folder can be made for {path}")
-        for folder, base in self._folders(Path(path)):
-            place = folder / side / Path(path).relative_to(base)
+        """Call `transfer(path, place)` with each place on its disk until it works; return that."""
+        return self._try(self._near(Path(path)), path, side, transfer)
+
+    def copy(self, path: str, side: str, *, source: str = "", elsewhere: bool = False) -> str:
+        """Copy the file to a disk that has room; with `elsewhere`, not to its own."""
+        status = os.stat(source or path)
+        size = contents.size_on_disk(status)
+
+        def transfer(_: str, place: str) -> None:
+            parent = os.path.dirname(place)
+            is_barred = elsewhere and os.stat(parent).st_dev == status.st_dev
+            if is_barred or shutil.disk_usage(parent).free < size + min(size, _PLENTY):
+                raise OSError(errno.ENOSPC, "there is no room for a copy")
+            contents.copy(source or path, place)
+
+        far = (Path(at, self._away) for at in (os.path.expanduser("~"), tempfile.gettempdir()))
+        return self._try(itertools.chain(self._near(Path(path)), far), path, side, transfer)
+
+    def _near(self, path: Path) -> Iterator[Path]:
+        """The script is least likely to list the top of a disk."""
+        yield self.home
+        parents = [parent for parent in path.parents if parent.is_dir()]
+        disk = parents[0].stat().st_dev
+        yield from (at / self._away for at in reversed(parents) if at.stat().st_dev == disk)
+
+    def _try(
+        self, folders: Iterable[Path], path: str, side: str, transfer: Callable[[str, str], object]
+    ) -> str:
+        file, failure = Path(path), OSError(f"no folder can be made for {path}")
+        for folder in folders:
+            base = next(
+                b for b in (folder.parent, self.root, file.anchor) if file.is_relative_to(b)
+            )
+            place = _unused(str(folder / side / file.relative_to(base)))
             try:
-                self._make(folder)
-                place.parent.mkdir(parents=True, exist_ok=True)
-                transfer(path, str(place))
+                self.make(folder)
+                os.makedirs(os.path.dirname(place), exist_ok=True)
+                transfer(path, place)
             except OSError as error:
                 failure = error
-                self._drop_if_empty(place.parent, folder)
             else:
-                return str(place)
+                return place
         raise failure
 
-    def _folders(self, path: Path) -> Iterator[tuple[Path, Path]]:
-        """Each folder, with the base of its paths. The script is least likely to list the top."""
-        if path.is_relative_to(self.root):
-            yield self.home, Path(self.root)
-        else:
-            yield self.home, Path(path.anchor)
-        disk = path.parent.stat().st_dev
-        for parent in reversed(path.parents):
-            if parent.stat().st_dev == disk:
-                yield parent / f"{FOLDER}-{self.name}", parent
-
-    def _make(self, folder: Path) -> None:
-        if folder.is_dir():
+    def make(self, folder: Path) -> None:
+        if folder in self._used:
             return
+        if folder == self.home:
+            folder.parent.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        self._used.add(folder)
+        (folder / ".gitignore").write_text("*\n")
         if folder != self.home:
-            folder.mkdir(mode=0o700, exist_ok=True)
-        with suppress(OSError):  # the working directory may be read-only
-            self.home.mkdir(parents=True, exist_ok=True)
-            (self.home / ".gitignore").write_text("*\n")
-            if folder != self.home:  # so that everything can be found from one place
-                (self.home / f"disk-{folder.stat().st_dev}").symlink_to(folder)
+            with suppress(OSError):  # the working directory may be read-only
+                self.make(self.home)  # so that everything can be found from one place
+                (self.home / f"disk-{len(self._used)}").symlink_to(folder)
 
-    def _drop_if_empty(self, inner: Path, folder: Path) -> None:
-        with suppress(OSError):
-            while inner.is_relative_to(folder):
-                inner.rmdir()
-                inner = inner.parent
+    def tidy(self) -> None:
+        _tidy(self.home, self._used - {self.home})
+        self._used.clear()
 
-    def tidy(self, places: list[str]) -> None:
-        """Remove the folders that no longer hold a file. `places` are what `put` returned."""
-        away = f"{FOLDER}-{self.name}"
-        folders = {folder for at in places for folder in Path(at).parents if folder.name == away}
-        for folder in (*folders, self.home):
-            for inner, _, _ in os.walk(folder, topdown=False):
-                with suppress(OSError):
-                    os.rmdir(inner)
-        with suppress(OSError):
-            for link in self.home.glob("disk-*"):
-                if not link.exists():
-                    link.unlink()
-            if os.listdir(self.home) == [".gitignore"]:
-                (self.home / ".gitignore").unlink()
-                self.home.rmdir()
-        with suppress(OSError):
-            self.home.parent.rmdir()
+
+def prune(root: str) -> None:
+    """Delete what the scripts of older checks wrote. Originals are never deleted here."""
+    checks: dict[str, list[Path]] = {}  # a check's re-runs share its process id
+    for home in sorted(Path(root, FOLDER).glob("*-*-*"), key=_modified, reverse=True):
+        if any(home.glob(AFTER)) or any(home.glob(f"disk-*/{AFTER}")):
+            checks.setdefault(home.name.split("-")[2], []).append(home)
+    for home in itertools.chain(*list(checks.values())[_OLDER_CHECKS:]):
+        linked = (link.resolve() for link in home.glob("disk-*"))
+        away = [folder for folder in linked if folder.name == f"{FOLDER}-{home.name}"]
+        for folder in (*away, home):
+            if not folder.is_symlink():
+                shutil.rmtree(folder / AFTER, ignore_errors=True)
+        _tidy(home, away)
 
 
 def left_behind(root: str) -> list[Path]:
-    """Folders with originals that an earlier run has not put back: it was killed, or still runs."""
+    """Folders with originals that an earlier run has not put back."""
     runs = Path(root, FOLDER)
     return sorted([*runs.glob(f"*/{BEFORE}"), *runs.glob(f"*/disk-*/{BEFORE}")])
+
+
+def _modified(folder: Path) -> float:
+    with suppress(OSError):  # another check has just removed it
+        return folder.stat().st_mtime
+    return 0
+
+
+def _tidy(home: Path, away: Iterable[Path]) -> None:
+    """Remove the folders that no longer hold a file."""
+    for folder in (*away, home):
+        for link in folder.glob("disk-*"):
+            if not link.exists():
+                link.unlink(missing_ok=True)
+        for inner, _, _ in os.walk(folder, topdown=False):
+            with suppress(OSError):
+                if inner == str(folder) and os.listdir(inner) == [".gitignore"]:
+                    (folder / ".gitignore").unlink()
+                os.rmdir(inner)
+    with suppress(OSError):
+        home.parent.rmdir()
+
+
+def _unused(place: str) -> str:
+    names = (f"{place}.{number}" if number else place for number in itertools.count())
+    return next(name for name in names if not os.path.lexists(name))

@@ -7,172 +7,196 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable, Container, Iterable
+import time
+from collections.abc import Callable, Container
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass, field
 
 from gradproof.report import Restored
-from gradproof.runner.files.originals import UNTOUCHED, Original, is_same, status_of
-from gradproof.runner.files.store import AFTER, Store
+from gradproof.runner.files import contents
+from gradproof.runner.files.originals import UNTOUCHED, Originals
+from gradproof.runner.files.states import Original, State, bytes_before
+from gradproof.runner.files.store import AFTER
 
-_WEIGHTS = tuple(".bin .ckpt .distcp .npy .npz .pickle .pkl .pt .pth .safetensors .tar".split())
-_CACHES = (".cache", ".triton", "torchinductor")
+_SHARED_MEMORY = "/dev/shm"
 
 
-def keep(originals: Iterable[Original], store: Store) -> None:
+@dataclass
+class Settled:
+    """What has become of a run's files."""
+
+    restored: list[Restored] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)  # each names a file that is not as it was
+    remarks: list[str] = field(default_factory=list)
+
+
+def keep(originals: Originals) -> Settled:
     """Leave every file as it would be had the script run under plain Python."""
-    places = []
-    for original in originals:
-        if original.kind == "file" and original.kept:
-            places.append(original.kept)
-            with suppress(OSError):  # the original then stays in the store
-                if original.emptied:
-                    _finish_write(original.kept, original.path)
-                Path(original.kept).unlink(missing_ok=True)
-    store.tidy(places)
+    if originals.is_crowded:  # the script may have failed to save for want of that room
+        return Settled(
+            remarks=[f"the disk is nearly full: older files are in {originals.store.home}"]
+        )
+    for original in (*originals.by_path.values(), *originals.superseded):
+        now = State.of(original.path)
+        with suppress(OSError):  # the original then stays in the store
+            if original.is_emptied and original.kept and (now.size, now.modified) == (0, UNTOUCHED):
+                os.replace(original.kept, original.path)  # the write never began
+            _discard(original)
+    return Settled()
 
 
-def _finish_write(kept: str, path: str) -> None:
-    status = status_of(path)
-    if status is None or not stat.S_ISREG(status.st_mode):
-        return
-    if status.st_mtime_ns == UNTOUCHED and not status.st_size:  # the write never began
-        os.replace(kept, path)
-    elif os.stat(kept).st_nlink > 1 and not is_same(kept, path):  # its other names see it too
-        shutil.copyfile(path, kept)
-        os.replace(kept, path)
+def _discard(original: Original) -> None:
+    for place in (original.kept, original.link) if original.was.kind == "file" else ():
+        with suppress(FileNotFoundError):
+            os.unlink(place or "")
 
 
 class Undo:
-    """Gives each path its original state. Nothing is deleted, unless the run was only a trial."""
+    """Gives each path its original state. What the run wrote is moved aside, never deleted."""
 
-    def __init__(self, originals: dict[str, Original], store: Store, *, is_trial: bool) -> None:
-        self._originals, self._store, self._is_trial = originals, store, is_trial
-        self._places = [o.kept for o in originals.values() if o.kind == "file" and o.kept]
-        self.restored: list[Restored] = []
-        self.failures: list[str] = []
+    def __init__(self, originals: Originals, staying: Container[str]) -> None:
+        self._originals, self._store, self._staying = originals, originals.store, staying
+        self._moved: dict[str, str | None] = {}  # where the run's version of a path is now
+        self._failed: dict[str, str] = {}
+        self._remarks: list[str] = []
+        kept = (o for o in originals.by_path.values() if o.was.kind == "file" and o.kept)
+        self._needs_room = any(State.of(o.kept or "").device != o.was.device for o in kept)
 
-    def run(self, training_began: float) -> None:
-        """New files stay, apart from checkpoints that would pass for the latest of older ones."""
-        for path in sorted(self._in_the_way()):
-            self._attempt(self._take_away, self._originals[path])
-        put_back = {"folder": self._folder, "symlink": self._symlink, "file": self._file}
-        for _, original in sorted(self._originals.items()):
-            if not original.is_new:
-                self._attempt(put_back[original.kind], original)
-        for path in sorted(self._rival_checkpoints(training_began)):
-            self._attempt(self._take_away, self._originals[path])
-        for path, original in sorted(self._originals.items(), reverse=True):
-            if original.is_new and os.path.isdir(path):
-                with suppress(OSError):  # a new folder that is empty
-                    os.rmdir(path)
-        self._store.tidy(self._places)
+    def run(self) -> Settled:
+        ours = []
+        for path, original in sorted(self._originals.by_path.items()):
+            if original.is_superseded(State.of(path)):
+                self._leave(original, is_latest=True)
+            elif path not in self._staying:
+                ours.append(original)
+        for original in self._originals.superseded:
+            self._leave(original, is_latest=False)
+        for action, order in [
+            (self._write_back, ours),
+            (self._clear, ours),
+            (self._remove_folder, ours[::-1]),
+            (self._put_back, ours),
+            (self._take_back, [log.original for log in self._originals.logs.values()]),
+            (self._remove_folder, ours[::-1]),
+        ]:
+            for original in order:
+                self._attempt(action, original)
+        listed = [
+            Restored(*move) for move in sorted(self._moved.items()) if self._is_listed(move[0])
+        ]
+        return Settled(listed, list(self._failed.values()), self._remarks)
 
     def _attempt(self, action: Callable[[Original], None], original: Original) -> None:
         try:
-            action(original)
+            if original.path not in self._failed:
+                action(original)
         except OSError as error:
-            safe = f"; the original is at {original.kept}" if original.kind == "file" else ""
-            self.failures.append(f"{original.path} ({error.strerror or error}){safe}")
+            self._fail(original, error.strerror or str(error))
 
-    def _new(self) -> dict[str, Original]:
-        return {p: o for p, o in self._originals.items() if o.is_new and os.path.lexists(p)}
+    def _fail(self, original: Original, reason: str) -> None:
+        self._failed[original.path] = f"{original.path} ({reason}){_where(original)}"
 
-    def _in_the_way(self) -> set[str]:
-        """The new names of files that were moved, and what is in a folder that was made again."""
-        new = self._new()
-        if self._is_trial:
-            return set(new)
-        inodes = {o.inode: o.kept for o in self._originals.values() if o.kind == "file" and o.kept}
-        moved = {p for p in new if is_same(p, inodes.get(os.lstat(p).st_ino, ""))}
-        remade = {path for path, original in self._originals.items() if original.kind == "folder"}
-        return moved | {path for path in new if os.path.dirname(path) in remade}
-
-    def _rival_checkpoints(self, training_began: float) -> set[str]:
-        new = self._new()
-        late = {p for p, o in new.items() if o.touched >= training_began and o.kind != "log"}
-        weights = [p for p in late if p.endswith(_WEIGHTS) and not self._is_cached(p)]
-        saves = {_outermost(path, late) for path in weights if _has_older_sibling(path, new)}
-        # What is saved beside weights belongs to them: a configuration, a pointer to the latest.
-        folders = set(map(os.path.dirname, saves))
-        return {path for path in late if os.path.dirname(path) in folders}
-
-    def _is_cached(self, path: str) -> bool:
-        """A download, a compiled kernel or a scratch file, which no run resumes from."""
-        own = Path(os.path.commonpath([path, self._store.root]))
-        parts = Path(path).relative_to(own).parts
-        scratch = Path(tempfile.gettempdir(), tempfile.gettempprefix())
-        is_scratch = path.startswith(str(scratch)) and not str(own).startswith(str(scratch))
-        return is_scratch or any(part.startswith(_CACHES) for part in parts)
-
-    def _take_away(self, original: Original) -> None:
-        if os.path.lexists(original.path):  # its folder may have gone before it
-            self._list(original.path, self._move_aside(original.path))
-
-    def _folder(self, original: Original) -> None:
-        path = original.path
-        if os.path.islink(path) or not os.path.isdir(path):
-            self._move_aside(path)
-            os.makedirs(path)
-            os.chmod(path, stat.S_IMODE(original.mode))
-
-    def _symlink(self, original: Original) -> None:
-        path = original.path
-        if original.kept and not (os.path.islink(path) and os.readlink(path) == original.kept):
-            kept_at = self._move_aside(path)
-            os.symlink(original.kept, path)
-            self._list(path, kept_at)
-
-    def _file(self, original: Original) -> None:
-        path, kept, now = original.path, original.kept, status_of(original.path)
-        is_in_place = now is not None and now.st_ino == original.inode and stat.S_ISREG(now.st_mode)
-        if kept is None:
-            if now is None or not is_in_place or now.st_mtime_ns != original.modified:
-                self.failures.append(f"{path} (it was too large to copy, or there was no room)")
-        elif is_same(kept, path):
-            os.unlink(kept)
-        elif is_in_place and original.is_copy:  # writing it back also mends its other names
-            if not filecmp.cmp(kept, path, shallow=False):
-                kept_at = None if self._is_trial else self._put(path, shutil.copy2)
-                shutil.copyfile(kept, path)
-                self._list(path, kept_at)
-            with suppress(PermissionError):
-                shutil.copystat(kept, path)
-            os.unlink(kept)
-        else:
-            kept_at = self._move_aside(path)
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            shutil.move(kept, path)
-            self._list(path, kept_at)
-
-    def _move_aside(self, path: str) -> str | None:
-        if not os.path.lexists(path):
-            return None
-        if not self._is_trial:
-            return self._put(path, os.rename)
-        if os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path)
-        else:
-            os.unlink(path)
+    def _leave(self, original: Original, is_latest: bool) -> None:
+        """Another program's version stays. Does it still hold some of the run's bytes?"""
+        path, left, now = original.path, original.left, State.of(original.path)
+        if original.link:
+            os.unlink(original.link)
+        has_other_name = _where(original) and os.stat(original.kept or "").st_nlink > 1
+        if has_other_name or self._originals.journal.claim_on(path, now):  # a second check has it
+            return _discard(original)
+        if is_latest and left and left.inode == now.inode and left.size:
+            if original.is_edited or bytes_before(path, left.size) == original.last_bytes:
+                return self._fail(
+                    original, "another program has written to the short run's version"
+                )
+        if _where(original):
+            self._remarks.append(f"{path} stays as another program has left it{_where(original)}")
         return None
 
-    def _put(self, path: str, transfer: Callable[[str, str], object]) -> str:
-        self._places.append(self._store.put(path, AFTER, transfer))
-        return self._places[-1]
+    def _write_back(self, original: Original) -> None:
+        is_in_place = State.of(original.path).inode == original.was.inode
+        file = original.link or (original.path if is_in_place and original.is_copy else None)
+        if file is None or original.was.kind != "file":
+            return
+        if original.kept is None:
+            if State.of(file) != original.was:
+                _discard(original)
+                raise OSError("there was no room for a copy")
+        elif not filecmp.cmp(original.kept, file, shallow=False):
+            self._moved[original.path] = None
+            with suppress(OSError):  # without room for both, the user's version comes first
+                self._moved[original.path] = self._store.copy(original.path, AFTER, source=file)
+            with suppress(PermissionError):
+                os.chmod(file, original.mode | stat.S_IWUSR)
+            contents.write_back(original.kept, file)
 
-    def _list(self, path: str, kept_at: str | None) -> None:
-        self.restored.append(Restored(path, kept_at))
+    def _is_original(self, original: Original, now: State) -> bool:
+        if now.kind == original.was.kind == "symlink":
+            return os.readlink(original.path) == original.kept
+        return now.kind == original.was.kind and now.inode == original.was.inode
+
+    def _clear(self, original: Original) -> None:
+        path, now = original.path, State.of(original.path)
+        if now.kind in ("absent", "folder") or self._is_original(original, now):
+            return
+        if original.was.kind == "file" and not (original.kept or original.link):
+            raise OSError("it could not be set aside")
+        with suppress(FileNotFoundError):  # another rank was quicker
+            self._moved[path] = self._move_aside(path, now) or self._moved.get(path)
+
+    def _move_aside(self, path: str, now: State) -> str | None:
+        if not now.size or os.path.dirname(path) == _SHARED_MEMORY:
+            os.unlink(path)
+            return None
+        if self._needs_room and now.kind == "file":
+            with suppress(OSError):
+                place = self._store.copy(path, AFTER, elsewhere=True)
+                os.unlink(path)
+                return place
+        return self._store.put(path, AFTER, os.rename)
+
+    def _remove_folder(self, original: Original) -> None:
+        if original.was.kind != "folder" and State.of(original.path).kind == "folder":
+            with suppress(OSError):  # it holds a download, or another program's file
+                os.rmdir(original.path)
+
+    def _put_back(self, original: Original) -> None:
+        path, was = original.path, original.was
+        if original.is_new:
+            return
+        if not self._is_original(original, now := State.of(path)):
+            source = original.link or original.kept
+            if now.kind != "absent":
+                raise OSError("something else is in its place")
+            os.makedirs(path if was.kind == "folder" else os.path.dirname(path), exist_ok=True)
+            if was.kind != "folder":
+                if source is None:
+                    raise OSError("it could not be set aside")
+                os.symlink(source, path) if was.kind == "symlink" else shutil.move(source, path)
+                self._moved.setdefault(path, None)
+        with suppress(PermissionError):
+            if was.kind != "symlink" and os.stat(path).st_mode != original.mode:
+                os.chmod(path, stat.S_IMODE(original.mode))
+            now = State.of(path)
+            if was.kind == "file" and now.size == was.size and now.modified != was.modified:
+                os.utime(path, ns=(time.time_ns(), was.modified))
+        _discard(original)
+
+    def _take_back(self, original: Original) -> None:
+        if original.path not in self._staying:
+            if place := self._originals.logs[original.path].take_back(self._store):
+                self._moved.setdefault(original.path, place)
+
+    def _is_listed(self, path: str) -> bool:
+        """Not the run's temporary files, which nobody would look for."""
+        by_path = self._originals.by_path
+        while (parent := os.path.dirname(path)) in by_path and by_path[parent].is_new:
+            path = parent
+        is_new = path not in by_path or by_path[path].is_new
+        temporary = {os.path.realpath(tempfile.gettempdir()), _SHARED_MEMORY} - {self._store.root}
+        return not (is_new and parent in temporary)
 
 
-def _has_older_sibling(path: str, new: Container[str]) -> bool:
-    """As `runs/9/last.pt` has in `runs/8/best.pt`: of the same kind, and as deep."""
-    folder = Path(_outermost(path, new)).parent
-    depth = len(Path(path).relative_to(folder).parts)
-    alike = folder.glob("*/" * (depth - 1) + f"*{Path(path).suffix}")
-    return any(str(sibling) not in new for sibling in alike)
-
-
-def _outermost(path: str, among: Container[str]) -> str:
-    while os.path.dirname(path) in among:
-        path = os.path.dirname(path)
-    return path
+def _where(original: Original) -> str:
+    is_kept = original.was.kind == "file" and os.path.exists(original.kept or "")
+    return f"; the original is at {original.kept}" if is_kept else ""

@@ -1,23 +1,32 @@
-"""Tells `Originals` of each change to a file, just before it happens.
+"""Tells the keeper of a Python process's file calls, where the system can't.
 
-Python announces its own file calls as audit events, however they were imported, and NumPy and
-pickle use those calls. Libraries that write from compiled code are wrapped one by one.
+Python announces its own calls as audit events, however they were imported, and NumPy and pickle
+use those. Libraries that write from compiled code are wrapped one by one.
 """
 
 from __future__ import annotations
 
+import builtins
 import functools
+import io
+import json
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import Client
 from types import ModuleType
 from typing import Any
 
 from gradproof._torch.patches import OnImport, Patch
-from gradproof.runner.files.originals import Change, Originals
+from gradproof.runner.files import commands
+from gradproof.runner.files.logs import Chunk
 
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_EDITING = os.O_RDWR | os.O_CREAT
+_HDF5_FLAGS = {"r": 0, "w": _WRITING}
 # By module: the function, and the position and name of its path argument.
 _COMPILED_WRITERS = {
     "torch": [
@@ -30,79 +39,88 @@ _COMPILED_WRITERS = {
     "safetensors": [("serialize_file", 1, "filename")],
     "safetensors.numpy": [("save_file", 1, "filename")],
     "safetensors.torch": [("save_file", 1, "filename")],
+    "h5py": [("File.__init__", 1, "name")],
+    "pyarrow.parquet": [("ParquetWriter.__init__", 1, "where")],
+    "pyarrow.feather": [("write_feather", 1, "dest")],
+    "pyarrow.csv": [("write_csv", 1, "output_file")],
+    "polars": [("DataFrame.write_parquet", 1, "file"), ("DataFrame.write_csv", 1, "file")],
+    "cv2": [("imwrite", 0, "filename")],
 }
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_NOT_THE_USERS = ("/proc/", "/sys/")
 
 
 class Writers:
     """The hooks of one process. Its forks inherit them."""
 
-    def __init__(
-        self, originals: Originals, own_folder: tuple[str, ...], *, undo_appends: bool
-    ) -> None:
-        self._originals, self._own_folder = originals, own_folder
-        self._append = Change.EDIT if undo_appends else Change.APPEND
+    def __init__(self, address: str, own_folder: str) -> None:
+        self._address, self._own_folder = address, own_folder
         self._thread = threading.local()
-        self._reset()
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self.saving: set[int] = set()  # the threads that are inside a compiled writer
 
     def install(self) -> None:
+        tell = self._tell
         handlers: dict[str, Callable[..., None]] = {
             "open": self._open,
-            "os.truncate": lambda path, _: self._before(Change.EDIT, _followed(path)),
-            "os.remove": self._relink,
-            "os.rmdir": self._relink,
-            "os.mkdir": lambda path, _, folder: self._create(path, folder),
-            "os.symlink": lambda _, path, folder: self._create(path, folder),
-            "os.link": self._link,
-            "os.rename": self._rename,
+            "os.truncate": lambda path, _: tell("truncate", _absolute(path)),
+            "os.remove": lambda *at: tell("remove", _absolute(*at)),
+            "os.rmdir": lambda *at: tell("remove", _absolute(*at)),
+            "os.mkdir": lambda path, _, folder: tell("create", _absolute(path, folder)),
+            "os.symlink": lambda _, *at: tell("create", _absolute(*at)),
+            "os.link": lambda a, b, x, y: tell("link", _absolute(a, x), _absolute(b, y)),
+            "os.rename": lambda a, b, x, y: tell("rename", _absolute(a, x), _absolute(b, y)),
+            "os.chmod": lambda path, _, folder: tell("touch", _absolute(path, folder)),
+            "os.utime": lambda path, *rest: tell("touch", _absolute(path, rest[-1])),
+            "_winapi.CopyFile2": lambda _, path, *rest: self._guess([(_absolute(path), True)]),
+            "sqlite3.connect": self._connect,
+            "os.system": lambda line: self._guess(commands.named(line, os.getcwd())),
+            "subprocess.Popen": lambda _, words, folder, __: self._guess(
+                commands.named(words, _absolute(folder or ".") or ".")
+            ),
         }
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
-            if event in handlers and not self._is_ours:
+            if event in handlers and not getattr(self._thread, "is_busy", False):
                 handlers[event](*arguments)
 
         sys.addaudithook(hook)
         Patch(os, "open", self._open_in_folder).apply()
+        announcing_open = self._announcing_appends(io.open)
+        for owner in (builtins, io):
+            Patch(owner, "open", lambda _: announcing_open).apply()
         for name in _COMPILED_WRITERS:
             OnImport(name, self._wrap_writers)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
 
-    def stop_listening(self) -> None:
-        self._thread.is_ours = True
+    def _tell(self, call: str, *arguments: Any, caller: str = "") -> None:
+        if None in arguments or (arguments and arguments[0].startswith(self._own_folder)):
+            return
+        caller = caller or f"{os.getpid()}-{threading.get_ident()}"
+        error = 0
+        # Without an answer, the run is over.
+        with suppress(OSError, EOFError), self._unheard(), Client(self._address) as keeper:
+            keeper.send_bytes(json.dumps([caller, "", call, *arguments]).encode())
+            error = int(keeper.recv_bytes())
+        if error:
+            raise OSError(error, os.strerror(error), arguments[0])
 
     @contextmanager
     def _unheard(self) -> Iterator[None]:
-        was_ours, self._thread.is_ours = self._is_ours, True
+        was_busy, self._thread.is_busy = getattr(self._thread, "is_busy", False), True
         try:
             yield
         finally:
-            self._thread.is_ours = was_ours
+            self._thread.is_busy = was_busy
 
-    @property
-    def _is_ours(self) -> bool:
-        return getattr(self._thread, "is_ours", False)
-
-    def _before(self, change: Change, path: str | None) -> None:
-        if path is None or self._is_ours or path.startswith((*_NOT_THE_USERS, *self._own_folder)):
-            return
-        if "__pycache__" not in path and not _is_our_output(path):
-            with self._unheard(), self._lock:
-                self._originals.before(change, path)
+    def _guess(self, named: Iterable[tuple[str | None, bool]]) -> None:
+        for path, edits in named:
+            self._tell("guess", path, edits)
 
     def _open(self, path: Any, mode: Any, flags: int, folder: int | None = None) -> None:
-        if not flags & _WRITING or isinstance(path, int):
-            return
-        if flags & os.O_EXCL:
-            self._create(path, folder)
-        elif not os.path.isdir(target := _followed(path, folder) or "."):
-            change = self._append if flags & os.O_APPEND else Change.EDIT
-            self._before(Change.TRUNCATE if flags & os.O_TRUNC else change, target)
+        if flags & _WRITING and not isinstance(path, int):
+            is_heard = mode is not None and getattr(self._thread, "hears_appends", False)
+            self._tell("open", _absolute(path, folder), flags if is_heard else flags & ~os.O_APPEND)
+
+    def _connect(self, database: Any) -> None:
+        if (path := _absolute(database)) and not path.endswith((":memory:", os.sep)):
+            self._guess((path + suffix, True) for suffix in ("-journal", "-wal", "-shm"))
+            self._tell("open", path, _EDITING)
 
     def _open_in_folder(self, original: Callable[..., int]) -> Callable[..., int]:
         """The audit event of `os.open` does not say which folder a relative path is in."""
@@ -119,26 +137,28 @@ class Writers:
             os.supports_dir_fd.add(stand_in)
         return stand_in
 
-    def _create(self, path: Any, folder: int | None) -> None:
-        if (name := _named(path, folder)) and not os.path.lexists(name):
-            self._before(Change.RELINK, name)
+    def _announcing_appends(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Only text is sure to pass through `write`: compiled code takes a binary file's number."""
 
-    def _relink(self, path: Any, folder: int) -> None:
-        if (name := _named(path, folder)) and os.path.lexists(name):
-            self._before(Change.RELINK, name)
+        def open(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+            if mode not in ("a", "at", "a+") or not isinstance(file, str | os.PathLike):
+                return original(file, mode, *args, **kwargs)
+            self._thread.hears_appends = True
+            try:
+                opened = original(file, mode, *args, **kwargs)
+            finally:
+                self._thread.hears_appends = False
+            raw, path = weakref.proxy(opened.buffer.raw), _absolute(file)
 
-    def _link(self, source: Any, target: Any, source_folder: int, target_folder: int) -> None:
-        """A write to the new name would change the file under its old one."""
-        self._relink(source, source_folder)
-        self._create(target, target_folder)
+            def write(data: bytes) -> int:
+                self._tell("write", path, Chunk.of(bytes(data)))
+                return os.write(raw.fileno(), data)
 
-    def _rename(self, source: Any, target: Any, source_folder: int, target_folder: int) -> None:
-        old, new = _named(source, source_folder), _named(target, target_folder)
-        if old is None or new is None or not os.path.lexists(old):
-            return
-        for path in _tree(old):
-            self._before(Change.RELINK, path)
-            self._before(Change.RELINK, new + path.removeprefix(old))
+            raw.write = write
+            return opened
+
+        # As an attribute of a class it must not become a method, which the real one doesn't.
+        return functools.update_wrapper(functools.partial(open), original)
 
     def _wrap_writers(self, module: ModuleType) -> None:
         wrapped: dict[Any, Any] = {}  # one function under two names has to stay one
@@ -147,34 +167,42 @@ class Writers:
             with suppress(AttributeError):  # not in this version
                 owner = functools.reduce(getattr, owners, module)
                 write = getattr(owner, name)
-                wrapped.setdefault(write, self._announcing(write, position, keyword))
+                is_hdf5 = module.__name__ == "h5py"
+                wrapped.setdefault(write, self._announcing(write, position, keyword, is_hdf5))
                 setattr(owner, name, wrapped[write])
 
-    def _announcing(self, write: Callable[..., Any], position: int, keyword: str) -> Any:
+    def _announcing(
+        self, write: Callable[..., Any], position: int, keyword: str, has_mode: bool
+    ) -> Callable[..., Any]:
         @functools.wraps(write)
         def announce_and_write(*args: Any, **kwargs: Any) -> Any:
             path = args[position] if len(args) > position else kwargs.get(keyword)
-            if isinstance(path, str | os.PathLike) and not os.path.isdir(path):
-                # Some writers follow a symbolic link, and some replace it.
-                self._before(Change.TRUNCATE, _followed(path))
-                self._before(Change.RELINK, _named(path))
-            self.saving.add(threading.get_ident())
+            if not isinstance(path, str | os.PathLike):
+                return write(*args, **kwargs)
+            caller = os.urandom(8).hex()
+            if has_mode:
+                mode = args[position + 1] if len(args) > position + 1 else kwargs.get("mode", "r")
+                self._tell("open", _absolute(path), _HDF5_FLAGS.get(mode, _EDITING), caller=caller)
+            else:
+                self._tell("save", _absolute(path), caller=caller)
             try:
                 return write(*args, **kwargs)
             finally:
-                self.saving.discard(threading.get_ident())
+                self._tell("returned", caller=caller)
 
         return announce_and_write
 
 
-def _absolute(path: Any, folder: int | None) -> str | None:
+def _absolute(path: Any, folder: int | None = None) -> str | None:
     """None for a path that can't be placed; the call itself will then say what is wrong."""
     try:
         if isinstance(path, int):
             return _path_of(path)
         name = os.fsdecode(path)
-        if "\0" in name or os.path.isabs(name):
-            return None if "\0" in name else name
+        if "\0" in name or name.startswith(("/dev/std", "/dev/fd/")):
+            return None
+        if os.path.isabs(name):
+            return name
         return os.path.join(os.getcwd() if folder is None or folder < 0 else _path_of(folder), name)
     except (OSError, TypeError):
         return None
@@ -186,30 +214,3 @@ def _path_of(descriptor: int) -> str:
 
         return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
     return os.readlink(f"/proc/self/fd/{descriptor}")
-
-
-def _followed(path: Any, folder: int | None = None) -> str | None:
-    """The file that a write to `path` reaches."""
-    name = _absolute(path, folder)
-    return name and os.path.realpath(name)
-
-
-def _named(path: Any, folder: int | None = None) -> str | None:
-    """The entry that `path` names in its folder, which may be a symbolic link."""
-    if (name := _absolute(path, folder)) is None:
-        return None
-    parent, last = os.path.split(name.rstrip(os.sep))
-    return os.path.normpath(os.path.join(os.path.realpath(parent), last))
-
-
-def _tree(top: str) -> Iterator[str]:
-    yield top
-    for parent, folders, files in () if os.path.islink(top) else os.walk(top):
-        yield from (os.path.join(parent, name) for name in (*folders, *files))
-
-
-def _is_our_output(path: str) -> bool:
-    """As with `> log.txt`: the report is about to be printed into this file."""
-    with suppress(OSError):
-        return any(os.path.samestat(os.stat(path), os.fstat(stream)) for stream in (1, 2))
-    return False

@@ -8,7 +8,6 @@ import gc
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -19,16 +18,15 @@ from typing import Any, NoReturn
 from gradproof._torch.patches import OnImport, Patch
 from gradproof.report import Report
 from gradproof.runner.exchange import VARIABLE, Exchange, Observation, Record
-from gradproof.runner.files.originals import Originals
-from gradproof.runner.files.writers import Writers
+from gradproof.runner.files import downloads
 from gradproof.runner.inside import overlay
+from gradproof.runner.inside.buffers import flush_files, flush_streams
 from gradproof.runner.inside.endings import Endings
-from gradproof.runner.inside.stopping import Stopper, flush_streams
 from gradproof.runner.placement import Placement, is_running
 from gradproof.source import files
 
 WAKE = getattr(signal, "SIGURG", None)  # "look at your orders"; any other program ignores it
-_LONGEST_SAVE = 10.0  # seconds to wait for another thread that is writing a checkpoint
+_MOST_DOWNLOADS = 10_000
 _DATA_LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
 _EXIT = os._exit
 _agent: Agent | None = None
@@ -39,7 +37,7 @@ def join_the_run() -> Agent | None:
     global _agent
     exchange = Exchange(os.environ.get(VARIABLE, ""))
     is_helper = any("resource_tracker import main" in word for word in sys.orig_argv)
-    if _agent is None and not is_helper and exchange.journal.exists():
+    if _agent is None and not is_helper and exchange.is_open:
         _agent = Agent(exchange)
         _agent.start()
     return _agent
@@ -50,16 +48,12 @@ class Agent:
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._plan, store, self._supervisor = exchange.instructions()
+        self._plan, self._keeper, self._supervisor = exchange.instructions()
         self.endings = Endings(self._ending)
-        originals = Originals(exchange.journal, store)
-        own = (str(exchange.folder), os.path.realpath(self._plan.scratch or exchange.folder))
-        self._writers = Writers(originals, own, undo_appends=self._plan.is_trial)
         self._begin()
 
     def _begin(self) -> None:
         self._record = Record(os.getpid(), os.getppid(), time.time())
-        self._stopper = Stopper(self._parked, self._wait_to_be_killed)
         self._observer: Observation | None = None
         self._is_silent = False  # the command does not hear of this process
 
@@ -67,7 +61,11 @@ class Agent:
         if self._plan.sources:
             overlay.install(self._plan.sources)
         if not self._plan.keep_going:
-            self._writers.install()
+            downloads.count_responses(self._received)
+        if self._keeper is not None:
+            from gradproof.runner.files.writers import Writers
+
+            Writers(self._keeper, str(self._exchange.folder)).install()
         self.endings.install()
         if WAKE is not None:
             _signal.signal(WAKE, self._woken)
@@ -103,9 +101,7 @@ class Agent:
         self.endings.forked()
         self._begin()
         forkers = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))]
-        if forkers[0].startswith(files.PACKAGE):  # a check of our own, which can't write
-            self._is_silent = True
-            self._writers.stop_listening()
+        self._is_silent = forkers[0].startswith(files.PACKAGE)  # a check of our own
         self._is_silent |= any(file.endswith(_DATA_LOADER) for file in forkers)
         self._locate()
         self._publish()
@@ -131,6 +127,10 @@ class Agent:
         self._locate()
         self._publish()
 
+    def _received(self, size: int) -> None:
+        if len(self._record.downloads) < _MOST_DOWNLOADS:
+            self._record.downloads.append(size)
+
     def went_on(self) -> None:
         self.endings.stepped(is_early=False)
 
@@ -142,37 +142,26 @@ class Agent:
 
     def has_seen_enough(self) -> None:
         """Hold the training here while the other processes catch up."""
-        deadline = time.monotonic() + _LONGEST_SAVE
-        while self._writers.saving - {threading.get_ident()} and time.monotonic() < deadline:
-            time.sleep(0.02)
         self._record.has_seen_enough = True
         self._record.report = self._record.report or Report()  # an `Observer` need make none
         self.has_news()
         while not (self._plan.keep_going or self._exchange.was_given("go-on")):
             if self._exchange.was_given("stop") or not is_running(self._supervisor):
-                break
+                self._park()
             time.sleep(0.005)
-        if self._exchange.was_given("stop"):
-            self._stopper.interrupt()
-        elif not self._plan.keep_going and not is_running(self._supervisor):
-            self._stopper.park()
 
     def _woken(self, *signalled: object) -> None:
-        if self._exchange.was_given("end"):
+        if self._exchange.was_given("stop") and not self._record.is_parked:
             self._report(is_abrupt=True)
-            self._stopper.park()
-        elif self._exchange.was_given("stop"):
-            self._report(is_abrupt=True)
-            self._stopper.interrupt()
+            self._park()
 
     def _ending(self) -> None:
-        if self._stopper.has_begun:
-            self._stopper.park()
+        self._woken()
         record, endings = self._record, self.endings
         is_ours = record.has_failed_fast and type(endings.error).__module__.startswith("gradproof.")
         record.error = None if is_ours else endings.failure
         if not record.has_seen_enough:
-            record.broken_off = endings.broken_off
+            record.broken_off, record.was_cut_off = endings.broken_off, endings.was_cut_off
         self._report(is_abrupt=bool(endings.failure or endings.broken_off))
 
     def _report(self, is_abrupt: bool) -> None:
@@ -196,11 +185,15 @@ class Agent:
             if not self._is_silent:
                 self._exchange.write(self._record)
 
-    def _parked(self) -> None:
-        self._record.is_parked = True
-        self._publish()
-
-    def _wait_to_be_killed(self) -> NoReturn:
-        while is_running(self._supervisor) and self._exchange.journal.exists():
-            time.sleep(0.1)
-        _EXIT(1)
+    def _park(self) -> NoReturn:
+        """Stand still until the kill. An exception or an exit would run the script's last lines."""
+        try:
+            flush_files()
+            self._record.is_parked = True
+            self._publish()
+        finally:
+            while True:
+                with suppress(BaseException):  # a signal handler of the script's has raised
+                    time.sleep(0.1)
+                    if not (is_running(self._supervisor) and self._exchange.is_open):
+                        _EXIT(1)

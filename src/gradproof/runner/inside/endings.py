@@ -18,7 +18,6 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, NoReturn
 
 from gradproof._torch.patches import OnImport, Patch
-from gradproof.runner.inside.stopping import Stop
 from gradproof.source import files
 from gradproof.source.tracebacks import format_without_us
 
@@ -48,6 +47,11 @@ class Endings:
     @property
     def broken_off(self) -> str | None:
         return self._signalled or self._crash or self._left_loop
+
+    @property
+    def was_cut_off(self) -> bool:
+        """It did not choose to end."""
+        return bool(self._signalled or self._crash)
 
     def install(self) -> None:
         atexit.register(self.end)
@@ -130,8 +134,7 @@ class Endings:
     def _thread_failed(self, original: Callable[[Any], None]) -> Callable[[Any], None]:
         def excepthook(arguments: Any) -> None:
             self._lost_thread(arguments.exc_value)
-            if not isinstance(arguments.exc_value, Stop):
-                original(arguments)
+            original(arguments)
 
         return excepthook
 

@@ -10,7 +10,7 @@ import threading
 from typing import NoReturn
 
 from gradproof.runner.inside.agent import join_the_run
-from gradproof.runner.inside.stopping import Stop, flush_files
+from gradproof.runner.inside.buffers import flush_files
 from gradproof.runner.script import Script
 
 
@@ -20,8 +20,6 @@ def run(script: Script) -> int:
     assert agent is not None
     try:
         script.run()
-    except Stop:
-        return 0
     except BaseException as error:
         if os.getpid() != pid:  # the script forked, and this is its child leaving
             raise
@@ -29,7 +27,8 @@ def run(script: Script) -> int:
         agent.endings.raised(error)
         if agent.endings.failure is not None:
             agent.endings.end()  # now, because threads or exit handlers may take long
-            return 1
+            chosen = error.code if isinstance(error, SystemExit) else None
+            return chosen if isinstance(chosen, int) else 1
     else:
         agent.endings.forget_exit()
     return 0
