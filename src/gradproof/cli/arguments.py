@@ -62,6 +62,7 @@ def _grammar() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     run = command("run", "watch the first steps of a training script, and report")
     _add_script(run)
+    _add_programs(command("compare", "tell whether two programs train alike"))
     show = command("show", "render a saved JSON report in any format")
     show.add_argument("report", metavar="REPORT", help="the file, or - for standard input")
     for reporting in (run, show):
@@ -127,8 +128,32 @@ def _add_script(run: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--unsafe-fixes",
         action="store_true",
-        help="also make edits that remove a detach() or a no_grad",
+        help="also make edits that remove a detach()",
     )
+
+
+def _add_programs(compare: argparse.ArgumentParser) -> None:
+    forms = ("A B", "--rev REVISION PROGRAM", "--save FILE PROGRAM")
+    compare.usage = "\n       ".join(f"%(prog)s [options] {form}" for form in forms)
+    compare.epilog = (
+        "Exit codes: 0 identical or round-off; 1 different; 2 wrong usage, or gradproof failed; "
+        "3 inconclusive."
+    )
+    compare.add_argument(
+        "programs",
+        metavar="A B",
+        nargs="+",
+        help="each a script or a command, in quotes if it has arguments; A may be a recording",
+    )
+    compare.add_argument(
+        "--steps", type=positive, metavar="N", help=f"steps to compare (default: {DEFAULT_STEPS})"
+    )
+    compare.add_argument(
+        "--rev", metavar="REVISION", help="compare this git revision with the working tree"
+    )
+    compare.add_argument("--save", metavar="FILE", help="record the program, to compare with later")
+    compare.add_argument("--exit-zero", action="store_true", help="exit with 0 if they differ")
+    _add_output(compare)
 
 
 def add_rule_flags(parser: argparse._ActionsContainer) -> None:

@@ -1,4 +1,4 @@
-"""What `run`, `show`, `rule` and `demo` do. Each returns its exit code."""
+"""What the commands do. Each returns its exit code."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rich.text import Text
 
 from gradproof import config
 from gradproof.cli.output import CommandError, Output, Stream
-from gradproof.report import Report, formats, json_file
+from gradproof.report import Report, comparison_formats, formats, json_file
 
 _DEMO = Path(__file__).parents[1] / "demo"
 
@@ -26,7 +26,10 @@ def show(options: Namespace, stdout: Stream, stderr: Stream) -> int:
     try:
         piped = options.report == "-"
         content = sys.stdin.buffer.read() if piped else Path(options.report).read_bytes()
-        report, root = json_file.loads(content)
+        if comparison_formats.is_comparison(data := json_file.parse(content)):
+            comparison, root = comparison_formats.decode(data)
+            return output.deliver_comparison(comparison, root or os.getcwd())
+        report, root = json_file.report_from(data)
     except OSError as error:
         raise CommandError(f"cannot read {options.report}: {error.strerror}") from None
     except json_file.UnreadableReport as error:
@@ -89,4 +92,10 @@ def run(options: Namespace, stdout: Stream, stderr: Stream) -> int:
     return RunCommand(options, stdout, stderr).run()
 
 
-COMMANDS = {"run": run, "show": show, "rule": rule, "demo": demo}
+def compare(options: Namespace, stdout: Stream, stderr: Stream) -> int:
+    from gradproof.cli.comparing import CompareCommand
+
+    return CompareCommand(options, stdout, stderr).run()
+
+
+COMMANDS = {"run": run, "compare": compare, "show": show, "rule": rule, "demo": demo}

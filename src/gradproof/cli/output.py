@@ -7,15 +7,17 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from rich.text import Text
 
 from gradproof.analysis.rules import rule_docs
-from gradproof.report import Report, formats
+from gradproof.report import Report, comparison_formats, formats
+from gradproof.report.comparison import Comparison
 from gradproof.report.terminal import text
 from gradproof.report.terminal.screen import PLAIN, Screen
 from gradproof.runner.files.atomic import replace_file
@@ -28,6 +30,7 @@ _EXIT_CODES = {
     "incomplete": 3,
     "nothing-watched": 3,
 }
+_COMPARISON_CODES = {"identical": 0, "round-off": 0, "different": 1, "inconclusive": 3}
 _PATIENCE = 2.0  # seconds of silence before a line of progress
 
 
@@ -98,7 +101,11 @@ class Output:
         self._verbose: bool = options.verbose
         self._name: str | None = options.output_file
         self._stdout, self._stderr = stdout, stderr
-        self.file = None if self._name in (None, "-", "/dev/stdout") else _writable(self._name)
+        self.file = (
+            None
+            if self._name in (None, "-", "/dev/stdout")
+            else writable(self._name or "", "--output-file")
+        )
         self.is_for_reading = self.file is None and self._format in formats.HUMAN_FORMATS
         self.commentary = stdout if self.is_for_reading else stderr
         self._has_printed = False
@@ -156,7 +163,7 @@ class Output:
         """A second report replaces the first in a file. On stdout it adds only what went wrong."""
         content = self._document(report, root)
         if self.file is not None:
-            self._save(self.file, content, report, root)
+            self._save(self.file, content, partial(formats.document, report, "full", root))
         elif not self._has_printed:
             self._stdout.write(content, None if self.is_for_reading else "utf-8")
         if self._has_printed or not self.is_for_reading:
@@ -168,6 +175,22 @@ class Output:
             self._stderr.say(f"wrote {self._name}")
         self._has_printed = True
 
+    def deliver_comparison(self, comparison: Comparison, root: str) -> int:
+        """Write it, and return the exit code."""
+        screen = self._stdout.screen if self.file is None else PLAIN
+        content = comparison_formats.document(comparison, self._format, root, screen)
+        if self.file is None:
+            self._stdout.write(content, None if self.is_for_reading else "utf-8")
+        else:
+            as_text = partial(comparison_formats.document, comparison, "full", root)
+            self._save(self.file, content, as_text)
+            self._stderr.show(comparison_formats.verdict(comparison, self._stderr.screen))
+            self._stderr.say(f"wrote {self._name}")
+        if comparison.not_restored:
+            return _EXIT_CODES["internal-error"]
+        is_excused = self._options.exit_zero and comparison.verdict == "different"
+        return 0 if is_excused else _COMPARISON_CODES[comparison.verdict]
+
     def update(self, report: Report, root: str) -> None:
         """A guarded run goes on: each new finding is said now, and the file is written again."""
         for finding in report.findings:
@@ -175,7 +198,8 @@ class Output:
                 self._said.add(key)
                 self._stderr.write(formats.finding_text(finding, report, self._stderr.screen, root))
         if self.file is not None and not _is_device(self.file):
-            self._save(self.file, self._document(report, root), report, root)
+            as_text = partial(formats.document, report, "full", root)
+            self._save(self.file, self._document(report, root), as_text)
 
     def _document(self, report: Report, root: str) -> str:
         screen = self._stdout.screen if self.file is None else PLAIN
@@ -183,23 +207,23 @@ class Output:
             report, self._format, root, screen, verbose=self._verbose, rules=rule_docs()
         )
 
-    def _save(self, file: Path, content: str, report: Report, root: str) -> None:
+    def _save(self, file: Path, content: str, as_text: Callable[[Screen], str]) -> None:
         try:
             if _is_device(file):
                 file.write_bytes(content.encode())
             else:
                 replace_file(file, content.encode(), self._mode)
         except OSError as error:  # the run may have taken an hour, so its report is not dropped
-            self._stderr.write(formats.document(report, "full", root, self._stderr.screen))
+            self._stderr.write(as_text(self._stderr.screen))
             raise CommandError(f"could not write {self._name}: {error.strerror}") from None
 
 
-def _writable(name: str | None) -> Path:
+def writable(name: str, flag: str) -> Path:
     """The file's full path, which stays right when the script changes directory."""
-    refusal = f"cannot write --output-file {name}"
+    refusal = f"cannot write {flag} {name}"
     try:
-        file = Path(name or "").absolute()
-        if file.is_dir() or str(name).endswith(("/", os.sep)):
+        file = Path(name).absolute()
+        if file.is_dir() or name.endswith(("/", os.sep)):
             raise CommandError(f"{refusal}: it is a folder")
         if file.exists() and not os.access(file, os.W_OK):
             raise CommandError(f"{refusal}: it is read-only")

@@ -7,7 +7,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from gradproof._version import __version__
@@ -27,7 +27,18 @@ _LONGEST_MESSAGE = 4000  # GitHub drops what comes after 4,096 characters
 Json = dict[str, Any]
 
 
-def github(report: Report, root: str, verbose: bool) -> str:
+class Summary(NamedTuple):
+    """What there is to say about the run as a whole."""
+
+    verdict: str
+    notifications: list[tuple[str, str]]  # each with its level
+
+
+def _summary(report: Report) -> Summary:
+    return Summary(report.verdict, list(_notifications(report)))
+
+
+def github(report: Report, root: str, verbose: bool, summary: Summary | None = None) -> str:
     """One workflow command for each finding, and for whatever else the reader should know."""
     report = shorten(report, _checkout(root))
     commands = []
@@ -40,14 +51,17 @@ def github(report: Report, root: str, verbose: bool) -> str:
         lines += [f"{ln.sign} {ln.text}" for hunk in diff(finding.edits) for ln in hunk.lines]
         level: str = finding.severity if finding.fails else "notice"
         commands.append(_command(level, lines, title=f"gradproof ({finding.rule})", **where))
-    for level, text in _notifications(report):
+    for level, text in (summary or _summary(report)).notifications:
         level = "notice" if level == "note" else level
         commands.append(_command(level, text.split("\n"), title="gradproof"))
     return "".join(commands)
 
 
-def sarif(report: Report, root: str, rule_docs: Mapping[str, str]) -> str:
+def sarif(
+    report: Report, root: str, rule_docs: Mapping[str, str], summary: Summary | None = None
+) -> str:
     report = shorten(report, _checkout(root))
+    verdict, notifications = summary or _summary(report)
     rules = [
         {
             "id": name,
@@ -69,7 +83,7 @@ def sarif(report: Report, root: str, rule_docs: Mapping[str, str]) -> str:
     invocation = {
         "executionSuccessful": report.status in ("clean", "findings"),
         "toolExecutionNotifications": [
-            {"level": level, "message": _message(text)} for level, text in _notifications(report)
+            {"level": level, "message": _message(text)} for level, text in notifications
         ],
     }
     run = {
@@ -77,7 +91,7 @@ def sarif(report: Report, root: str, rule_docs: Mapping[str, str]) -> str:
         "columnKind": "unicodeCodePoints",
         "invocations": [invocation],
         "results": results,
-        "properties": {"verdict": report.verdict},
+        "properties": {"verdict": verdict},
     }
     log = {"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}
     return json.dumps(log, indent=2) + "\n"
@@ -95,7 +109,6 @@ def _explanation(finding: Finding, report: Report) -> list[str]:
 
 
 def _notifications(report: Report) -> Iterator[tuple[str, str]]:
-    """What there is to say about the run as a whole, each with its level."""
     if report.status not in ("clean", "findings"):
         traceback = report.internal_error or report.script_error or ""
         yield "error", f"{wording.headline(report)}\n{traceback}".rstrip()

@@ -30,21 +30,24 @@ def dumps(report: Report, root: str) -> str:
     for term in data["terms"]:
         if not all(map(math.isfinite, term["shares"])):
             term["shares"] = []  # shares of a norm that is not finite mean nothing
-    return json.dumps(_finite(data), indent=2) + "\n"
+    return json.dumps(finite(data), indent=2) + "\n"
 
 
-def _finite(data: Any) -> Any:
+def finite(data: Any) -> Any:
     """JSON has no NaN and no infinity, so they become null."""
     if isinstance(data, dict):
-        return {key: _finite(value) for key, value in data.items()}
+        return {key: finite(value) for key, value in data.items()}
     if isinstance(data, list):
-        return [_finite(item) for item in data]
+        return [finite(item) for item in data]
     return None if isinstance(data, float) and not math.isfinite(data) else data
 
 
 def loads(content: bytes) -> tuple[Report, str]:
+    return report_from(parse(content))
+
+
+def report_from(data: Any) -> tuple[Report, str]:
     """The report and its root. Keys that this release does not know are passed over."""
-    data = parse(content)
     if not isinstance(data, dict) or type(data.get("schema")) is not int or data["schema"] < 1:
         raise UnreadableReport("it is not a gradproof report: it has no schema number")
     if data["schema"] > SCHEMA:

@@ -70,6 +70,9 @@ class Observer(Protocol):
     It is pickled, and loaded before the script imports torch, so its module must not import torch.
     """
 
+    def prepare(self) -> None:
+        """Called before the program's first line."""
+
     def observe(self, plan: Plan, record: Record, listener: Listener) -> Observation:
         """Called as soon as torch is imported, and again in each fork but a DataLoader's."""
 
@@ -89,6 +92,7 @@ class Plan:
     fail_fast: bool = False  # only with `guard`
     observer: Observer | None = None
     scratch: str | None = None  # a folder for the observer's files, which no undo touches
+    folder: str | None = None  # to run in, if not the working directory
     sources: dict[str, bytes] = field(default_factory=dict)  # run in place of these files
 
 

@@ -48,7 +48,7 @@ class Job:
         try:
             self._exchange.prepare(plan, self._files.address if self._files else None)
             prepare = self._files.enter if self._files else lambda: None
-            self._processes.start(target, self._exchange, prepare, is_trial=plan.is_trial)
+            self._processes.start(target, self._exchange, prepare, plan)
         except BaseException:
             self.keep_files()
             shutil.rmtree(self._exchange.folder)

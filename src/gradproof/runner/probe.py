@@ -14,6 +14,9 @@ class Probe:
     backwards: int
     place: Place | None = None
 
+    def prepare(self) -> None:
+        """The program's own seeds, or their absence, are what is probed."""
+
     def observe(self, plan: Plan, record: Record, listener: Listener) -> Observation:
         from gradproof.runner.inside.perturb import Perturbation
 

@@ -16,7 +16,7 @@ import psutil
 
 from gradproof.runner import signals
 from gradproof.runner.errors import UsageError
-from gradproof.runner.exchange import VARIABLE, Exchange, Record
+from gradproof.runner.exchange import VARIABLE, Exchange, Plan, Record
 from gradproof.runner.script import Command, Script
 
 _STARTUP = str(Path(__file__).with_name("startup"))
@@ -37,8 +37,7 @@ class Processes:
         target: Script | Command,
         exchange: Exchange,
         prepare: Callable[[], None],
-        *,
-        is_trial: bool,
+        plan: Plan,
     ) -> None:
         """On Linux, the new process calls `prepare` before it runs anything of the user's."""
 
@@ -52,9 +51,9 @@ class Processes:
         # Whoever calls us with torch loaded has paid for that once, and a fork shares it.
         can_fork = "torch" in sys.modules and sys.platform == "linux"
         if isinstance(target, Script) and can_fork:
-            self.pid = _fork(target, variables, enter, is_trial)
+            self.pid = _fork(target, variables, enter, plan)
         else:
-            self._popen = _start(_words(target), variables, enter, is_trial)
+            self._popen = _start(_words(target), variables, enter, plan)
             self.pid = self._popen.pid
 
     @property
@@ -115,14 +114,15 @@ def _words(target: Script | Command) -> list[str]:
 
 
 def _start(
-    words: list[str], variables: dict[str, str], enter: Callable[[], None], is_trial: bool
+    words: list[str], variables: dict[str, str], enter: Callable[[], None], plan: Plan
 ) -> subprocess.Popen[bytes]:
-    streams = subprocess.DEVNULL if is_trial else None
-    repeatable = {"PYTHONHASHSEED": "0"} if is_trial else {}
+    streams = subprocess.DEVNULL if plan.is_trial else None
+    repeatable = {"PYTHONHASHSEED": "0"} if plan.is_trial else {}
     try:
         return subprocess.Popen(
             words,
             env={**repeatable, **os.environ, **variables},
+            cwd=plan.folder,
             stdin=streams,
             stdout=streams,
             stderr=streams,
@@ -133,9 +133,7 @@ def _start(
         raise UsageError(f"COMMAND: {words[0]} can't be started: {error.strerror}") from None
 
 
-def _fork(
-    script: Script, variables: dict[str, str], enter: Callable[[], None], is_trial: bool
-) -> int:
+def _fork(script: Script, variables: dict[str, str], enter: Callable[[], None], plan: Plan) -> int:
     from gradproof.runner.inside import main, observers  # noqa: F401 (loaded once for all forks)
 
     sys.stdout.flush()
@@ -146,7 +144,8 @@ def _fork(
         enter()
         signals.release()
         os.environ.update(variables)
-        for stream in (0, 1, 2) if is_trial else ():
+        os.chdir(plan.folder or ".")
+        for stream in (0, 1, 2) if plan.is_trial else ():
             os.dup2(os.open(os.devnull, os.O_RDWR), stream)
         main.run_in_fork(script)
     return pid

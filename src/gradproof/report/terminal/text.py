@@ -18,7 +18,7 @@ from gradproof.source.location import Location
 _FRAME = "bold blue"
 _SEVERITY = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _SIGN = {"-": "red", "+": "green"}
-_TONES = {**_SEVERITY, "ok": "bold green"}
+TONES = {**_SEVERITY, "ok": "bold green"}
 
 
 def full(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> Iterator[Text]:
@@ -90,7 +90,7 @@ def verdict(
         files = screen.text(wording.restored(report, most_files))
         yield from screen.wrap(screen.text("put back: ", "bold cyan"), files)
     yield from not_restored(report, screen)
-    lead = screen.text(f"{report.verdict}: ", _TONES[wording.tone(report)])
+    lead = screen.text(f"{report.verdict}: ", TONES[wording.tone(report)])
     yield from screen.wrap(lead, screen.text(wording.headline(report), "bold"))
     facts = wording.facts(report)
     if notes := sum(not finding.is_shown for finding in report.findings):

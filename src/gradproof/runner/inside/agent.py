@@ -67,6 +67,8 @@ class Agent:
 
             Writers(self._keeper, str(self._exchange.folder)).install()
         self.endings.install()
+        if self._plan.observer is not None:
+            self._plan.observer.prepare()
         if WAKE is not None:
             _signal.signal(WAKE, self._woken)
         if hasattr(os, "register_at_fork"):

@@ -1,0 +1,1 @@
+"""`gradproof compare`: do two programs train alike? Only `inside/` imports torch."""

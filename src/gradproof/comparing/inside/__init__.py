@@ -1,0 +1,1 @@
+"""The part of `gradproof compare` that runs in the programs' processes."""
