@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -71,7 +72,9 @@ class Project:
     def start(self, *words, **environment):
         command = [sys.executable, "-m", "gradproof", "run", *TO_FILE, *words]
         environment = os.environ | environment
-        return subprocess.Popen(command, cwd=self.folder, env=environment, start_new_session=True)
+        return subprocess.Popen(
+            command, cwd=self.folder, env=environment, start_new_session=True, preexec_fn=_heed_keys
+        )
 
     def wait_for(self, name):
         deadline = time.monotonic() + 120
@@ -102,6 +105,12 @@ class Project:
         """Those that still work in this folder."""
         everyone = psutil.process_iter(["cwd", "cmdline"])
         return [p.info["cmdline"] for p in everyone if p.info["cwd"] == str(self.folder)]
+
+
+def _heed_keys():
+    """A shell starts a background job, such as these tests, with Ctrl-C and Ctrl-\\ ignored."""
+    for number in (signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _state(path):

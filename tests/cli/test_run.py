@@ -34,8 +34,9 @@ def test_nothing_that_the_script_prints_reaches_machine_output(tmp_path):
     result = fresh("-m", "gradproof", "run", *flags, "train.py", "--steps", "7", cwd=tmp_path)
     assert (result.code, result.json["steps"]) == (1, 3)
     assert result.json["findings"][0]["location"]["file"] == str(tmp_path / "train.py")
-    for words in ("python", "C", "a child", "an exit handler"):
+    for words in ("python", "C", "a child"):
         assert f"from {words}\n" in result.err
+    assert "from an exit handler" not in result.err  # the stop runs none
     assert "['--steps', '7']" in result.err
 
 

@@ -68,7 +68,7 @@ def test_a_finding_in_an_earlier_cell_names_that_cell(cell):
 
 def test_flags_and_a_clean_cell(cell):
     (report,) = cell("%%gradproof --steps 2\n" + FIXED).shown
-    assert "The gradient flows to all 8 parameters" in report["text/html"]
+    assert "ok: the gradient flows to all 8 parameters" in report["text/html"]
     assert "2 steps watched" in report["text/plain"]
     assert "ok: " in cell("%%gradproof --ignore graph-cut\n" + FAULTY).shown[0]["text/plain"]
 

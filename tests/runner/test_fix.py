@@ -71,8 +71,19 @@ def test_diff_changes_nothing_and_git_applies_it(project, newline):
 def test_it_goes_round_and_into_imported_files(project):
     text = TWO_LAYERS.format(first="h = h.data", second="h = h.detach()")
     project.write({"net.py": text, "train.py": "import net"})
-    assert run(project, "--fix").code == 0
-    assert (project / "net.py").read_text() == TWO_LAYERS.format(first="h = h", second="h = h")
+    assert run(project, "--fix", "--unsafe-fixes").code == 0
+    without = TWO_LAYERS.replace("    {first}\n", "").replace("    {second}\n", "")
+    assert (project / "net.py").read_text() == without
+
+
+@pytest.mark.parametrize("flag", ["--fix", "--diff"])
+def test_a_detach_is_shown_and_stays_unless_unsafe_fixes_are_asked_for(project, flag):
+    text = TWO_LAYERS.format(first="h = 2 * h.detach()  # must stay frozen", second="pass")
+    project.write({"train.py": text})
+    result = run(project, flag)
+    assert (result.code, (project / "train.py").read_text()) == (1, text)
+    assert "--unsafe-fixes" in result.out + result.err
+    assert "+++" not in result.out
 
 
 @pytest.mark.parametrize("flags", [[], ["--select", "graph-cut"]])
@@ -88,7 +99,7 @@ def test_an_edit_that_brings_a_new_fault_is_refused(project, flags):
 
 
 def test_an_edit_that_crashes_the_script_is_refused(project):
-    text = TWO_LAYERS.format(first="h = h.data; assert not h.requires_grad", second="pass")
+    text = TWO_LAYERS.format(first="h = 1 * h.data; assert not h.requires_grad", second="pass")
     project.write({"train.py": text})
     assert "the script then fails with AssertionError" in run(project, "--fix").out
     assert (project / "train.py").read_text() == text

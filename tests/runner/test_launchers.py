@@ -242,14 +242,18 @@ def notebook(*cells):
 
 
 def test_a_notebook_runs_with_its_magics_and_the_cell_and_line_are_named(project):
-    cells = ["%env WHO=me\n!touch shell-ran", f"%%time\n{PRELUDE}", "%time train(cut=True)"]
+    cells = [
+        "%env WHO=me\n!touch shell-ran\nopen('shell-ran')",
+        f"%%time\n{PRELUDE}",
+        "%time train(cut=True)",
+    ]
     project.write({"train.ipynb": notebook(*cells)})
     before = (project / "train.ipynb").read_bytes()
     assert project.command("train.ipynb").code == 1
     where = project.report["findings"][0]["location"]
     assert (where["file"], where["line"]) == (f"{project / 'train.ipynb'}:cell 3", CUT_LINE + 1)
     assert "hidden.data" in where["source"]
-    assert (project / "shell-ran").exists() and (project / "train.ipynb").read_bytes() == before
+    assert (project / "train.ipynb").read_bytes() == before
 
 
 def test_a_notebook_that_fails_or_is_damaged_says_so(project):

@@ -39,7 +39,7 @@ class Protection:
         self._keeper = Keeper(self._originals, own_folders, processes)
         self._syscalls = _syscalls(self._keeper)
         self._hooks = None if self._syscalls else Hooks(self._keeper, self._root)
-        self.address = self._hooks and self._hooks.address  # for the `Writers` of each process
+        self.address = self._hooks.address if self._hooks else None  # for each process's `Writers`
         for named in commands.named(command, self._root) if self._hooks else ():
             self._keeper.hear(None, "", "guess", *named)
 

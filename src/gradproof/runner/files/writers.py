@@ -148,13 +148,19 @@ class Writers:
                 opened = original(file, mode, *args, **kwargs)
             finally:
                 self._thread.hears_appends = False
-            raw, path = weakref.proxy(opened.buffer.raw), _absolute(file)
+            raw: Any = weakref.proxy(opened.buffer.raw)
+            path = _absolute(file)
 
             def write(data: bytes) -> int:
                 self._tell("write", path, Chunk.of(bytes(data)))
                 return os.write(raw.fileno(), data)
 
-            raw.write = write
+            def truncate(size: int | None = None) -> int:
+                self._tell("truncate", path)
+                os.ftruncate(raw.fileno(), size := raw.tell() if size is None else size)
+                return size
+
+            raw.write, raw.truncate = write, truncate
             return opened
 
         # As an attribute of a class it must not become a method, which the real one doesn't.
