@@ -13,12 +13,11 @@ from gradproof.analysis import limits
 from gradproof.analysis.evidence.analysis import PATIENCE
 from gradproof.analysis.long_run import Chronicle
 from gradproof.capture.guard.lookout import SPELL, Lookout
-from gradproof.capture.hooks.context import Options
+from gradproof.capture.hooks.context import Options, may_add_mode
 from gradproof.capture.state.steps import RunningStep
 from gradproof.config import DEFAULT_STEPS
 from gradproof.report import Finding, GradientError, Report, formats
 from gradproof.report.terminal.screen import Screen
-from gradproof.source.frames import frames
 from gradproof.watcher import Watcher
 
 _LONGEST_SPELL = 20  # steps
@@ -142,7 +141,7 @@ class Guard(Watcher):
                 self._studies_until, self._lookout.labels.owed = 0, []
                 self._session.sleep()
                 self._judge_news()
-        elif self._lookout.labels.owed and self._lookout.nans.spoiled and _may_wake():
+        elif self._lookout.labels.owed and self._lookout.nans.spoiled and may_add_mode():
             self._studies_until = trace.step + PATIENCE
             self._session.wake()
         elif self._context.asleep or trace.spoiled:  # else the spell will show what comes of it
@@ -167,7 +166,7 @@ class Guard(Watcher):
 
     def _answer_alarms(self) -> None:
         onset = self._lookout.alarms.answer(self._trace.step)
-        if onset is not None and _may_wake():
+        if onset is not None and may_add_mode():
             self._session.catch_up()
             if self._lookout.nans.spoiled:  # the change has brought a NaN, which comes first
                 return
@@ -230,11 +229,6 @@ class Guard(Watcher):
         if news := [each for each in report.findings if each.fails and each not in self._said]:
             self._said += news
             self._on_news(news, report)
-
-
-def _may_wake() -> bool:
-    """Inside a call of another function mode, ours would end up in the wrong place."""
-    return all(frame.f_code.co_name != "__torch_function__" for frame in frames(sys._getframe()))
 
 
 def guard(

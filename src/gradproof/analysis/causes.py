@@ -24,7 +24,8 @@ def choose(
     explained, chosen = 0, []
     for claim in sorted(claims, key=_weight):
         if not claim.stands_alone:
-            if explained == EVERYTHING or (claim.leaves and not claim.leaves & ~explained):
+            harmed = claim.leaves or claim.explains
+            if explained == EVERYTHING or (harmed and not harmed & ~explained):
                 continue
             claim.leaves &= ~explained
         finding = _finding(analysis, claim)

@@ -39,6 +39,8 @@ class RunCommand:
             raise CommandError(
                 "--fix and --diff have to start every rank: put the launcher after `--`"
             )
+        if options.trials and self._ranks.is_one_of_many:
+            raise CommandError("--trials has to start every rank: put the launcher after `--`")
         self._output = Output(options, stderr if options.diff else stdout, stderr)
         for word in [name] if is_script else options.script:
             self._output.protect(word)
@@ -113,6 +115,9 @@ def _plan(options: Namespace, settings: config.Settings) -> Plan:
         raise CommandError(f"--fix and --diff run only the first steps: drop {goes_on}")
     if guard and options.prove:
         raise CommandError(f"--prove settles the cuts of the first steps: drop {goes_on}")
+    if options.trials and (guard or options.keep_going or options.fix or options.diff):
+        flag = "--fix" if options.fix else "--diff" if options.diff else goes_on
+        raise CommandError(f"--trials makes short runs of its own: drop {flag}")
     return Plan(
         steps=options.steps or settings.steps or config.DEFAULT_STEPS,
         settings=settings,
@@ -122,4 +127,5 @@ def _plan(options: Namespace, settings: config.Settings) -> Plan:
         eager=options.eager,
         prove=options.prove,
         terms=options.terms,
+        trials=options.trials,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import math
 import operator
 from collections import defaultdict
@@ -86,9 +87,10 @@ class Graph:
 
     def _known(self, gradients: bool) -> list[_Known]:
         found = []
-        for indices in self._sets:
+        fields = ["gradient"] if gradients else ["totals", "used"]
+        for indices, field in itertools.product(self._sets, fields):
             values = [self.values[index] for index in indices]
-            parts = [t for v in values if (t := v.gradient if gradients else v.totals) and t.count]
+            parts = [part for value in values if (part := getattr(value, field)) and part.count]
             if not parts:
                 continue
             totals = functools.reduce(operator.add, parts)

@@ -18,6 +18,7 @@ from gradproof.source.location import Location
 from gradproof.trace import optable
 
 _MOST_LINES = 3
+_SCALER = "grad_scaler.py"
 _MOVES = frozenset("getitem stack cat to float clone contiguous reshape flatten copy".split())
 _EVENTS = {
     "add_param_group": "the optimizer is made here",
@@ -40,11 +41,11 @@ class Blame:
         found: dict[tuple[str, int], tuple[Location, str]] = {}
         places: list[tuple[Location, str]] = []
         for origin, label in self.suspects:
-            is_theirs = origin.library and not origin.library.startswith("torch/")
+            is_theirs = origin.library
             places.append(
                 (origin.stack[0], f"{label}, in {origin.library}" if is_theirs else label)
             )
-            if origin.built_at and origin.library and len(places) == 1:
+            if origin.built_at and origin.innermost and len(places) == 1:
                 places.append((origin.built_at, f"that {origin.module} is made here"))
         for origin, _ in self.suspects[:1]:
             places += [(caller, "that is called from here") for caller in origin.stack[1:]]
@@ -62,7 +63,7 @@ class Side:
         self._shared = ours.counterparts(theirs)
         self._same_gradient = ours.counterparts(theirs, gradients=True)
         for index, value in enumerate(values):  # a GradScaler undoes its own factor
-            if "grad_scaler.py" in ours.origins[index].library and value.requires_grad:
+            if ours.origins[index].within(_SCALER) and value.requires_grad:
                 self._shared.update({index: []} if value.parents[0] in self._shared else {})
         self._live = ours.ancestors(ours.losses, lambda index: not values[index].is_weight)
         agreeing = [i for i in self._live if i in self._shared and is_telling(values[i].totals)]
@@ -154,7 +155,7 @@ class Side:
             if values[index].gradient or values[index].requires_grad
             if any(theirs[i].gradient for i in self._shared.get(index, []))
         ]
-        is_scaled = any("grad_scaler.py" in origin.library for origin in self.graph.origins)
+        is_scaled = any(origin.within(_SCALER) for origin in self.graph.origins)
         users = [c for i in differing[-1:] for c in self.graph.children[i] if c in set(self._live)]
         other = f"{self._other}'s"
         backward = [
@@ -177,7 +178,7 @@ class Side:
             suspects += setters or self._events("add_param_group", label=f"{name} is set here")
         after = min(graph.losses, default=begun)
         unshared = graph.ancestors(writes, lambda i: i > after and i not in self._shared)
-        by_hand = [i for i in unshared + writes if "torch/optim" not in graph.origins[i].library]
+        by_hand = [i for i in unshared + writes if not graph.origins[i].within("torch/optim")]
         suspects += self._at(by_hand, f"{{op}} makes an update that differs from {self._other}'s")
         if writes and not by_hand:
             suspects += self._events("load_state_dict", "add_param_group", "step", latest=True)

@@ -11,7 +11,7 @@ def other_draw(ours: Graph, theirs: Graph, blame: Blame) -> int | None:
     suspects = list(blame.causes)
     if blame.stage == "data":  # a sampler's order reaches the data as Python numbers
         seeds = {value.totals for value in theirs.values if value.draw}
-        samplers = (i for i, at in enumerate(ours.origins) if "data/sampler.py" in at.library)
+        samplers = (i for i, at in enumerate(ours.origins) if at.within("data/sampler.py"))
         suspects += [i for i in samplers if ours.values[i].totals not in seeds]
     kinds = {value.draw for value in theirs.values if value.draw and not value.in_backward}
     for index in suspects:

@@ -68,6 +68,8 @@ class _Comparer:
         a, b = self._run_a, self._run_b
         found = gaps.between(a, b)
         verdicts.require_numbers(found)
+        if isinstance(self._a, Program) and _has_other_masks(a, b, gaps.first_over(found)):
+            return self._without_dropout(self._a)
         noises = self._noises(max((key.step for key in found if found[key].is_over), default=0))
         while gaps.first_over(found) and (noise := next(noises, None)) is not None:
             found = gaps.with_noise(found, noise)
@@ -119,11 +121,14 @@ class _Comparer:
         if draw is None or any(end.is_resumed for end in ends):
             return verdicts.at_stage(replace(comparison, lines=lines), _stage(in_a, in_b))
         if b.values[draw].dropout and isinstance(self._a, Program):
-            again = _Comparer(self._a, self._b, self._steps, self._runner, without_dropout=True)
-            comparison = again.compare()
-            return replace(comparison, notes=[_WITHOUT_DROPOUT, *comparison.notes])
+            return self._without_dropout(self._a)
         line = Line("b", b.origins[draw].stack[0], "these random numbers are not A's")
         return verdicts.of_other_draws(*ends, step, line)
+
+    def _without_dropout(self, a: Program) -> Comparison:
+        self._runner.discard(self._task.leader)
+        comparison = _Comparer(a, self._b, self._steps, self._runner, True).compare()
+        return replace(comparison, notes=[_WITHOUT_DROPOUT, *comparison.notes])
 
     def _traces(self, step: int) -> Iterator[list[Trace]]:
         task = replace(self._task, traces=True)
@@ -132,6 +137,15 @@ class _Comparer:
         else:
             yield self._runner.run(self._a, "A", "tracing A", step, task).traces
         yield self._runner.run(self._b, "B", "tracing B", step, task).traces
+
+
+def _has_other_masks(a: Run, b: Run, over: Gaps) -> bool:
+    """Masks of other shapes, as for micro-batches, come from other random numbers."""
+    for step, quantity, rank, _ in list(over)[:1]:
+        x, y = a.steps_for(rank)[step - 1], b.ranks[rank][step - 1]
+        is_alike = x.dropout_rates == y.dropout_rates
+        return quantity == "gradient" and is_alike and x.dropout_shapes != y.dropout_shapes
+    return False
 
 
 def _stage(in_a: Blame, in_b: Blame) -> Stage:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
@@ -76,6 +77,10 @@ class Runner:
 
     def new_folder(self) -> str:
         return tempfile.mkdtemp(dir=self._scratch)
+
+    def discard(self, folder: str | None) -> None:
+        if folder is not None:
+            shutil.rmtree(folder)
 
     def run(self, program: Program, side: str, purpose: str, steps: int, task: Task) -> records.Run:
         task = replace(task, folder=task.folder or self.new_folder())

@@ -29,7 +29,7 @@ class Sketch:
         return Sketch(
             [x + y for x, y in zip(self.sums, other.sums, strict=True)],
             [x + y for x, y in zip(self.samples, other.samples, strict=True)],
-            self.bits + other.bits,
+            (self.bits + other.bits) % 2**32,
         )
 
 
@@ -82,6 +82,8 @@ class Step:
     extra: list[Reading] = field(default_factory=list)  # trained tensors that A does not have
     epsilon: float = FLOAT32  # of the coarsest dtype that a layer has computed in
     seed: int = 0
+    dropout_rates: list[float] = field(default_factory=list)
+    dropout_shapes: int = 0  # a checksum of the masks' shapes, in order
     is_resumed: bool = False  # a new process, model or optimizer has taken over
 
 
@@ -108,9 +110,13 @@ class Origin:
     """Where an operation was called."""
 
     stack: list[Location]  # the user's lines, innermost first
-    library: str = ""  # the innermost line of a library, if it was called there
+    library: str = ""  # the innermost line of a library other than PyTorch
+    innermost: str = ""  # the file of PyTorch's, or of a library's, that made the call
     module: str = ""  # the class of the innermost module that was running
     built_at: Location | None = None  # the user's line that made this module
+
+    def within(self, path: str) -> bool:
+        return path in self.innermost.replace("\\", "/")
 
 
 @dataclass
@@ -131,6 +137,7 @@ class Value:
     is_gradient: bool = False  # it is in a parameter's `.grad`
     tensor: str = ""  # the weight or buffer whose memory it is in
     gradient: Totals | None = None
+    used: Totals | None = None  # of the rows that get a gradient, which leaves padding out
     draw: str = ""  # the operation and its numbers, if it used PyTorch's global generator
     dropout: float = 0.0
 

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import random
 from dataclasses import dataclass
 
-from gradproof._torch.patches import OnImport
+from gradproof.runner import seeds
 from gradproof.runner.exchange import Listener, Observation, Plan, Record
-
-_SEED = 0
 
 
 @dataclass(frozen=True)
@@ -21,10 +18,7 @@ class Task:
     without_dropout: bool = False
 
     def prepare(self) -> None:
-        """Seed the generators before the program's first line, so that its own seeds win."""
-        random.seed(_SEED)
-        OnImport("numpy.random", lambda numpy_random: numpy_random.seed(_SEED))
-        OnImport("torch", lambda torch: torch.manual_seed(_SEED))
+        seeds.seed_all()
 
     def observe(self, plan: Plan, record: Record, listener: Listener) -> Observation:
         from gradproof.comparing.inside.recorder import Recorder

@@ -88,6 +88,7 @@ class Plan:
     eager: bool = False
     prove: bool = False
     terms: bool = False
+    trials: bool = False
     guard: bool = False  # only with `keep_going`
     fail_fast: bool = False  # only with `guard`
     observer: Observer | None = None

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from gradproof.report import Finding, Report
 from gradproof.runner.audience import Audience
+from gradproof.runner.cures import with_trials
 from gradproof.runner.exchange import Plan, Record
 from gradproof.runner.job import Job
 from gradproof.runner.outcome import Outcome, report_of
@@ -77,6 +78,10 @@ class Trials:
             self._audience.progress("looking inside compiled code: running again with --eager")
             eager = self.run(replace(plan, eager=True))
             report = _located(report, report_of([eager], plan.settings))
+        if plan.trials and self._is_whole_job:
+            report = with_trials(report, plan, self._run_for_longer, self._audience.progress)
+            if interrupter := self._signalled():
+                report = replace(report, incomplete=f"the trials were interrupted by {interrupter}")
         if not plan.prove:
             return report
         return prove(
@@ -85,6 +90,10 @@ class Trials:
             lambda probe: self.run(replace(plan, observer=probe)).records,
             self._audience.progress,
         )
+
+    def _run_for_longer(self, plan: Plan, on_progress: Callable[[str], None]) -> Outcome:
+        seconds = 10 * self._patience
+        return run_trial(self._target, plan, self._audience, self._signalled, seconds, on_progress)
 
     def run(self, plan: Plan) -> Outcome:
         """A `run_trial` of the target, with a time limit once `refine` has seen a first run."""

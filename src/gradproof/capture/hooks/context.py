@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from gradproof.capture.guard.quiet_pass import QuietPass
 from gradproof.capture.guard.sentry import Sentry
 from gradproof.capture.state.steps import StepLog
 from gradproof.config import Settings
+from gradproof.source.frames import frames
 from gradproof.trace.records import Trace
 
 Result = TypeVar("Result")
@@ -36,6 +38,11 @@ class Options:
     whole_script: bool = False  # under `gradproof run`, and not around a block of code
     stops_program: bool = False  # the program is stopped for good when watching ends
     terms: bool = False  # measure each term of the loss
+
+
+def may_add_mode() -> bool:
+    """Inside a call of another function mode, ours would end up in the wrong place."""
+    return all(frame.f_code.co_name != "__torch_function__" for frame in frames(sys._getframe()))
 
 
 class Context:
@@ -86,7 +93,7 @@ class Context:
 
     def listen(self) -> None:
         """Between recorded steps: tell the checks of operations, until a backward or a step."""
-        if self.asleep and not self.is_listening:
+        if self.asleep and not self.is_listening and may_add_mode():
             self.is_listening = True
             self.resume(True)
 

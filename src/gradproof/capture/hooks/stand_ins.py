@@ -53,7 +53,10 @@ def noting(caller: Context | Check, owner: Any, name: str, note: Note) -> Patch:
             result = original(*args, **kwargs)
             if not is_compiling():
                 action = functools.partial(note, **kwargs) if kwargs else note
-                caller.safely(action, caller, sys._getframe(1), result, *args)
+                frame = sys._getframe(1)
+                while frame.f_globals is globals() and frame.f_back:  # another stand-in of ours
+                    frame = frame.f_back
+                caller.safely(action, caller, frame, result, *args)
             return result
 
         return stand_in
@@ -109,7 +112,9 @@ def _traced(context: Context, frame: FrameType, node: Any, graph: Any, *_: Any, 
     sites.fx_nodes.setdefault(graph, {})[node.name] = sites.at(frame).instruction
 
 
-def _ran_script(context: Context, frame: FrameType, result: Any, *args: Any, **kwargs: Any) -> None:
+def _ran_script(
+    context: Context, frame: FrameType, result: Any, /, *args: Any, **kwargs: Any
+) -> None:
     tensors = tensors_in([result, *args, *kwargs.values()])
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         context.recorder.look_away(_SCRIPTED)

@@ -7,14 +7,14 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 _OTHERS = "scaled_dot_product_attention multi_head_attention_forward lstm gru rnn_tanh rnn_relu"
-_WITH_A_RATE = frozenset(_OTHERS.split())
+_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
+NAMES = frozenset(f"{_DROPOUTS} {_OTHERS}".split())
 _KEYWORDS = ("p", "dropout_p", "dropout")
 
 
 def _rate_at(function: Any, args: Any, kwargs: dict[str, Any]) -> str | int | None:
     """The rate's keyword, or else its position: in each of these it is the first float."""
-    name = getattr(function, "__name__", "")
-    if "dropout" not in name and name not in _WITH_A_RATE:
+    if getattr(function, "__name__", "").strip("_") not in NAMES:
         return None
     places: list[str | int] = [keyword for keyword in _KEYWORDS if keyword in kwargs]
     places += [index for index, argument in enumerate(args) if isinstance(argument, float)]

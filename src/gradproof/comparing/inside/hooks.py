@@ -21,6 +21,7 @@ from gradproof._torch import private
 from gradproof._torch.graph import leaves_behind
 from gradproof._torch.operations import Op, describe, tensors_in
 from gradproof._torch.patches import OnImport, Patch
+from gradproof.comparing.inside import dropout
 from gradproof.comparing.records import FLOAT32
 from gradproof.trace import optable
 
@@ -41,6 +42,7 @@ class Hooks(TorchFunctionMode):
 
     def __init__(self, events: Events, removal: ExitStack) -> None:
         self.epsilon = FLOAT32
+        self.dropouts: list[tuple[float, int]] = []  # the rate and the size of each
         self._events, self._removal = events, removal
         self._leaves: dict[int, dict[int, Tensor]] = {}  # of the backward passes, by storage
         self._depth = 0  # of optimizer steps within each other
@@ -68,6 +70,13 @@ class Hooks(TorchFunctionMode):
             if op.is_layer or uses_weight:
                 self._events.forward(has_gradient)
         result = func(*args, **kwargs)
+        if op.name in dropout.NAMES and (rate := dropout.rate(func, args, kwargs)):
+            if (
+                torch.is_grad_enabled()
+                and kwargs.get("training", True)
+                and not private.in_backward()
+            ):
+                self.dropouts += [(round(rate, 6), each.numel()) for each in tensors_in([result])]
         if op.is_layer or op.name in optable.PRODUCTS:
             self._note_precision(op, tensors_in([result]))
         return result

@@ -164,7 +164,12 @@ class Recorder:
                 reading.before = self._earlier.get(reading.name, reading.before)
         self._latest = {reading.name: reading.after for reading in step.readings}
         facts = replace(self._facts, readings=step.readings, extra=step.extra)
-        facts.epsilon = self._hooks.epsilon
+        facts.epsilon, masks = self._hooks.epsilon, self._hooks.dropouts
+        facts.dropout_rates, facts.dropout_shapes = (
+            sorted({p for p, _ in masks}),
+            hash(tuple(masks)),
+        )
+        masks.clear()
         store(self._folder.step(self._number), facts)
         if self._tracer is not None and self._number == self._last:
             store(self._folder.trace, self._tracer.trace(named))

@@ -47,26 +47,37 @@ def sketch(values: Tensor) -> Sketch:
     flat = values.reshape(-1)
     sums, bits = torch.zeros(_SUMS, dtype=torch.float64, device="cpu"), 0
     for index, chunk in enumerate(flat.split(_CHUNK)):
-        bits += int(chunk.view(_INTEGERS[chunk.element_size()]).sum())
+        bits += int(chunk.view(_INTEGERS[chunk.element_size()]).sum(dtype=torch.int32))
         wide = chunk.to("cpu", torch.float64)
         if missing := -len(wide) % _SUMS:
             wide = torch.nn.functional.pad(wide, (0, missing))
         rows = wide.view(-1, _SUMS)
         sums += _signs()[index % _CHUNK :].narrow(0, 0, len(rows)) @ rows
-    return Sketch(sums.tolist(), flat[positions(len(flat))].tolist(), bits)
+    return Sketch(sums.tolist(), flat[positions(len(flat))].tolist(), bits % 2**32)
 
 
-def totals(tensor: Tensor) -> Totals | None:
-    """Integers count too. NaN and the infinities of masks count as zero."""
+def row_sums(tensor: Tensor) -> Tensor | None:
+    """For each vector along the last axis, the four numbers of `Totals`.
+
+    Integers count too. NaN and the infinities of masks count as zero.
+    """
     is_float = tensor.is_floating_point() or tensor.is_complex()
     values = stats.plain(tensor if is_float or tensor.is_quantized else tensor.float())
     if values is None:
         return None
-    found = Totals(0, 0.0, 0.0, 0.0)
-    for chunk in values.reshape(-1).split(_CHUNK):
+    width = values.shape[-1] if values.dim() > 1 else 1
+    width = width if width > 1 else values.numel()
+    sums = []
+    for chunk in values.reshape(-1, width).split(max(_CHUNK // width, 1)):
         wide = chunk.to("cpu", torch.float64).nan_to_num(0.0, 0.0, 0.0)
-        found += Totals(len(wide), float(wide.sum()), float(wide.abs().sum()), float(wide @ wide))
-    return found
+        parts = (wide.sum(1), wide.abs().sum(1), wide.square().sum(1))
+        sums.append(torch.stack([torch.full_like(parts[0], width), *parts], 1))
+    return torch.cat(sums)
+
+
+def totals(rows: Tensor) -> Totals:
+    count, plain, absolute, squares = rows.sum(0).tolist()
+    return Totals(int(count), plain, absolute, squares)
 
 
 @contextmanager

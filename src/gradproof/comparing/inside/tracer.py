@@ -22,6 +22,7 @@ from gradproof.comparing.inside import dropout, sketches
 from gradproof.comparing.inside.hooks import add_mode, op_of, patch, written
 from gradproof.comparing.records import FLOAT32, Event, Origin, Totals, Trace, Value
 from gradproof.report import wording
+from gradproof.source import files
 from gradproof.source.frames import Sites, frames, variables
 from gradproof.source.location import Location
 from gradproof.source.sites import Site
@@ -144,11 +145,12 @@ class Tracer(TorchFunctionMode):
         layer = values[used[-1][1]].layer if used else 0
         if is_weight:
             layer = self._layers.setdefault(memory, len(self._layers) + 1)
+        rows = None if "empty" in op else sketches.row_sums(tensor)
         value = Value(
             op,
             origin,
             parents,
-            _NOTHING if "empty" in op else sketches.totals(tensor) or _NOTHING,
+            _NOTHING if rows is None else sketches.totals(rows),
             torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else FLOAT32,
             self._in_backward,
             layer,
@@ -158,7 +160,7 @@ class Tracer(TorchFunctionMode):
             is_gradient=memory in self._gradients,
         )
         if tensor.requires_grad and not is_weight:
-            tensor.register_hook(functools.partial(_note_gradient, value))
+            tensor.register_hook(functools.partial(_note_gradient, value, rows))
         self._views[_view(tensor, memory)] = len(values)
         if writes:
             self._writers[memory] = len(values)
@@ -174,9 +176,12 @@ class Tracer(TorchFunctionMode):
         key = (site, name, None if module is None else self._built_at.get(module))
         if key not in self._origins:
             self._origins[key] = len(self._trace.origins)
-            library = wording.place(site.library[0].location) if site.library else ""
+            inner = [each for each in site.library if files.is_third_party(each.file)]
+            library = wording.place(inner[0].location) if inner else ""
             stack = [instruction.location for instruction in site.stack]
-            self._trace.origins.append(Origin(stack, library, name, key[2]))
+            self._trace.origins.append(
+                Origin(stack, library, site.library[0].file if site.library else "", name, key[2])
+            )
         return self._origins[key]
 
     def _note(self, what: str) -> None:
@@ -257,6 +262,9 @@ def _view(tensor: Tensor, memory: object) -> object:
     return memory, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.requires_grad
 
 
-def _note_gradient(value: Value, gradient: Tensor | None) -> None:
+def _note_gradient(value: Value, rows: Tensor | None, gradient: Tensor | None) -> None:
     with private.unobserved():
-        value.gradient = None if gradient is None else sketches.totals(gradient)
+        if gradient is not None and (sums := sketches.row_sums(gradient)) is not None:
+            value.gradient = sketches.totals(sums)
+            if rows is not None and len(rows) == len(sums):
+                value.used = sketches.totals(rows[sums[:, 2] > 0])

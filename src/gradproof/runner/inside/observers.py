@@ -9,6 +9,7 @@ from typing import Any
 from gradproof.analysis.causes import is_ignored
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.rules.graph_cut import doubts
+from gradproof.checks.learning.suspects import suspects
 from gradproof.checks.ranks.export import replica_of
 from gradproof.guardian import Guard
 from gradproof.report import Finding, Report
@@ -115,3 +116,11 @@ class Guarding(Watching):
         self._record.has_failed_fast = self._plan.fail_fast and has_error and not self._is_finishing
         self._record.is_interim = False
         super()._reported(report)
+
+
+class Trying(Watching):
+    """The same for a run of `--trials`, which also hands back what could be changed."""
+
+    def _keep(self, report: Report) -> None:
+        super()._keep(report)
+        self._record.result = suspects(Analysis(self._watcher._trace))
