@@ -83,7 +83,7 @@ class Guard(Watcher):
         """What has been judged, with no wait for the device. None during the first steps."""
         if self._chronicle.first is None:
             return None
-        return self._settings.apply(self._chronicle.report(self._trace))
+        return self._settings.apply(self._chronicle.report(self._trace, self._settings.keeps))
 
     def _deliver(self, report: Report) -> None:
         self._tell(report)
@@ -100,8 +100,10 @@ class Guard(Watcher):
         trace, chronicle = self._trace, self._chronicle
         is_enough = trace.step - trace.first_step >= PATIENCE or trace.raised
         if self._is_recording and (chronicle.first is None or is_enough):
-            return self._with_spell(is_last=True).report(trace)
-        return chronicle.with_unrecorded(trace, self._settings.keeps).report(trace)
+            return self._with_spell(is_last=True).report(trace, self._settings.keeps)
+        return chronicle.with_unrecorded(trace, self._settings.keeps).report(
+            trace, self._settings.keeps
+        )
 
     @property
     def _is_recording(self) -> bool:
@@ -215,7 +217,7 @@ class Guard(Watcher):
         if not self.active or all(old in self._said for old, _ in self._chronicle.findings):
             return
         try:
-            report = self._settings.apply(self._chronicle.report(self._trace))
+            report = self._settings.apply(self._chronicle.report(self._trace, self._settings.keeps))
         except Exception as error:
             self._context.abort(error)
             return

@@ -55,7 +55,10 @@ def extremes(tensor: torch.Tensor) -> tuple[Any, Any]:
     """
     values = plain(tensor)
     try:
-        return (None, None) if values is None else values.aminmax()
+        if values is None:
+            return None, None
+        # Over all axes, `aminmax` would first copy a tensor that is not contiguous.
+        return values.aminmax() if values.is_contiguous() else (values.amin(), values.amax())
     except RuntimeError:  # a batched or otherwise virtual tensor
         return None, None
 
@@ -91,6 +94,10 @@ def norms(tensors: Sequence[torch.Tensor | None]) -> list[Any]:
     for alike, dtype in ((wide, None), (narrow, torch.float32)):
         for index, norm in zip(alike, private.norms(list(alike.values()), dtype), strict=True):
             found[index] = norm
+    on_host = [index for index, values in wide.items() if values.is_cpu]
+    if on_host and not math.isfinite(sum(torch.stack([found[n] for n in on_host]).tolist())):
+        for index in on_host:  # the squares of finite numbers above 1e19 overflow
+            found[index] = torch.linalg.vector_norm(wide[index], dtype=torch.float64)
     return found
 
 

@@ -7,20 +7,24 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 
 from gradproof import plugins
-from gradproof.analysis.claims import EVERYTHING, Claim, parameters_that
+from gradproof.analysis.claims import EVERYTHING, Claim, Damage, parameters_that
 from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.places import at
 from gradproof.analysis.rules import RULES, Rule
 from gradproof.report import Finding
 from gradproof.source import syntax
+from gradproof.trace.training import union
 
 _IGNORE = re.compile(r"#\s*gradproof:\s*ignore(?:\[([^\]]*)\]|(?![\w\[]))")
+_OF_SOME_STEPS = [rule.name for rule in RULES.values() if not rule.traits.of_whole_run]
 
 
 def choose(
-    analysis: Analysis, keeps: Callable[[Finding], bool], rules: Container[str] = RULES
+    analysis: Analysis, keeps: Callable[[Finding], bool], rules: Container[str] = _OF_SOME_STEPS
 ) -> list[tuple[Claim, Finding]]:
     """What to report, gravest first. A parameter is accounted for by the first rule that can."""
     claims = [c for rule in RULES.values() if rule.name in rules for c in _claims(analysis, rule)]
+    claims += _unexplained(analysis, claims) if rules is _OF_SOME_STEPS else []
     explained, chosen = 0, []
     for claim in sorted(claims, key=_weight):
         if not claim.stands_alone:
@@ -40,10 +44,28 @@ def choose(
 def _claims(analysis: Analysis, rule: Rule) -> list[Claim]:
     """A rule that raises is listed as not seen, and the other rules go on."""
     try:
-        return [replace(claim, rule=claim.rule or rule.name) for claim in rule.find(analysis)]
+        claims = [replace(claim, rule=claim.rule or rule.name) for claim in rule.find(analysis)]
     except Exception as error:
         analysis.trace.note_failure(f"the rule {rule.name}", error)
         return []
+    for claim in claims if rule.traits.not_training else ():
+        if claim.damage is Damage.NONE and claim.leaves & analysis.not_training and claim.verb:
+            claim.damage, claim.excuse = Damage.PARTIAL, "correct programs do this too"
+    return claims
+
+
+def _unexplained(analysis: Analysis, claims: list[Claim]) -> list[Claim]:
+    """What doesn't train is never passed over, even if no rule knows why."""
+    shown = [claim for claim in claims if claim.severity != "note" or claim.needs_check]
+    leaves = analysis.not_training & ~union(claim.leaves | claim.explains for claim in shown)
+    holders = [each for each in analysis.stepped if each.leaves & leaves]
+    if not holders or any(claim.severity != "note" for claim in claims) or analysis.trace.crash:
+        return []
+    where = at(holders[0].made or holders[0].latest.site)
+    claim = Claim(Damage.PARTIAL, where, "not train", "the optimizer holds them", "", verb="do")
+    claim.leaves, claim.rule = leaves, "unused-parameter"
+    claim.excuse = "an optimizer may be given more than it should train"
+    return [claim]
 
 
 def _weight(claim: Claim) -> int:

@@ -23,6 +23,7 @@ class Traits:
     needs_operations: bool = True  # else it also runs on the steps that a guard did not record
     exact_step: bool = False  # its step is that of one event, not the start of a recording
     grows_with_steps: bool = False  # more steps may turn its note into a failure
+    of_whole_run: bool = False  # it runs only when a guard sums its run up
     hidden_by_compile: bool = False  # its cause may be a cut inside compiled code
 
 

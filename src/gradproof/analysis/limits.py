@@ -13,7 +13,9 @@ from gradproof.trace.training import Optimizer, bits, union
 def awaited(trace: Trace, late: set[Optimizer]) -> str:
     """What is worth waiting for, if anything. `late` are the optimizers waited for so far."""
     late.update(yet_to_step(trace))
-    for optimizer in late:
+    # An inner loop may have used up the steps before the outer one has had a few.
+    slow = [each for each in trace.optimizers if each.is_alive and each.calls and not each.replaces]
+    for optimizer in (*late, *slow[:8] * (len(slow) > 1 and trace.steps > PATIENCE)):
         if optimizer in yet_to_step(trace) or 0 < optimizer.count < PATIENCE:
             return f"{_called(optimizer)} to step"
     if any(each.is_paused and not each.may_be_averaged for each in trace.replication.wrappers):

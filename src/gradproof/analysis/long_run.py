@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from gradproof.analysis import causes, limits
 from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.evidence.course import course_of
 from gradproof.analysis.evidence.naming import name_all
 from gradproof.analysis.rules import RULES
 from gradproof.analysis.summary import summarise, with_sections
-from gradproof.report import Course, Finding, ModuleCourse, Parameter, Report
+from gradproof.report import Finding, Parameter, Report
 from gradproof.trace.records import Trace
-from gradproof.trace.training import Leaf, Sizes, bits, union
+from gradproof.trace.training import Leaf, bits, union
 
 _QUIET = [rule.name for rule in RULES.values() if not rule.traits.needs_operations]
+_OF_WHOLE_RUN = [rule.name for rule in RULES.values() if rule.traits.of_whole_run]
 _MOST_FINDINGS = 100
 
 Keeps = Callable[[Finding], bool]
@@ -79,7 +80,7 @@ class Chronicle:
         )
         return RULES[new.rule].traits.not_training and bool(leaves) and not leaves & ~earlier
 
-    def report(self, trace: Trace) -> Report:
+    def report(self, trace: Trace, keeps: Keeps) -> Report:
         analysis = Analysis(trace)
         leaves = {leaf: None for point in trace.course.values() for leaf in point}
         trained = {leaf.model for leaf in leaves or self.parameters}
@@ -88,7 +89,7 @@ class Chronicle:
         first = self.first or Report()
         report = replace(first, findings=[finding for finding, _ in self.findings])
         if trace.first_step == 1 and self.first is not None:  # it has never slept
-            return replace(report, course=_course(trace, modules))
+            return replace(report, course=course_of(trace, modules))
         errors = union(mask for finding, mask in self.findings if finding.severity == "error")
         report = replace(
             report,
@@ -102,8 +103,11 @@ class Chronicle:
             script_error=trace.crash or None,
             incomplete=limits.why_incomplete(analysis),
             left_out=limits.left_out(analysis, errors),
-            course=_course(trace, modules),
+            course=course_of(trace, modules),
         )
+        if not any(finding.is_shown for finding in report.findings):
+            trends = [finding for _, finding in causes.choose(analysis, keeps, _OF_WHOLE_RUN)]
+            report = replace(report, findings=trends + report.findings)
         return with_sections(report, analysis)
 
 
@@ -113,28 +117,3 @@ def _place(finding: Finding) -> tuple[str, str, int]:
 
 def _escalates(old: Finding, new: Finding) -> bool:
     return not old.fails and new.sort_key < old.sort_key and RULES[new.rule].traits.grows_with_steps
-
-
-def _course(trace: Trace, modules: dict[Leaf, str]) -> Course | None:
-    steps = sorted(trace.course)
-    members: dict[str, list[Leaf]] = {}
-    for leaf, module in modules.items():
-        members.setdefault(module, []).append(leaf)
-    courses = []
-    for module, leaves in members.items():
-        points = [[trace.course[n][f] for f in leaves if f in trace.course[n]] for n in steps]
-        if any(points):
-            gradients = [_total(each.gradient for each in sizes) for sizes in points]
-            courses.append(ModuleCourse(module, gradients, list(map(_ratio, points))))
-    return Course(steps, courses) if len(steps) > 1 and courses else None
-
-
-def _total(norms: Iterable[float | None]) -> float | None:
-    known = [norm for norm in norms if norm is not None and not norm < 0]  # else unreadable
-    total = math.hypot(*known)
-    return total if known and math.isfinite(total) else None
-
-
-def _ratio(sizes: list[Sizes]) -> float | None:
-    change, weight = _total(each.change for each in sizes), _total(each.weight for each in sizes)
-    return change / weight if change is not None and weight else None

@@ -115,6 +115,7 @@ class Session:
             self.context.backwards,
         ):
             part.start_afresh()
+        recorder.registry.free_dead_leaves()
 
     def catch_up(self) -> None:
         """Wait for the device, so that the trace holds all that has been measured."""

@@ -29,6 +29,7 @@ class Track:
     """The course of one group of modules."""
 
     label: str
+    modules: list[str]
     gradient_norms: Series  # of all its modules together
     update_ratios: Series  # of its median module
     trends: dict[str, str]  # each trend, and the words for it: "stalled after step 400"
@@ -86,6 +87,7 @@ def _track(
             words[trend] = part + trend + (_since(affected, steps) if trend == "stalled" else "")
     return Track(
         label,
+        [m.module for m in modules],
         module_groups.combined([m.gradient_norms for m in modules], module_groups.joint_norm),
         module_groups.combined([m.update_ratios for m in modules], median),
         words,
@@ -98,7 +100,7 @@ def _trends(module: ModuleCourse, largest_first: float, largest_last: float) -> 
     holds = {
         "exploding": last > max(_EXPLODING * first, _LARGE * largest_first) > 0,
         "vanishing": bool(_known(module.gradient_norms)) and last < _VANISHING * usual,
-        "stalled": _is_stalled(module),
+        "stalled": not module.has_ended and _is_stalled(module),
     }
     return frozenset(trend for trend in _TRENDS if holds[trend])
 

@@ -6,6 +6,7 @@ import difflib
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from gradproof.report.dependence import Dependence
 from gradproof.report.learning import Learning
 from gradproof.source.location import Location
 
@@ -129,6 +130,7 @@ class ModuleCourse:
     module: str
     gradient_norms: list[float | None]
     update_ratios: list[float | None]  # the norm of the update over that of the weights
+    has_ended: bool = False  # its optimizer is gone, as after one model of a sweep
 
 
 @dataclass(frozen=True)
@@ -190,6 +192,7 @@ class Report:
     course: Course | None = None
     replicated: int = 0  # parameters that were compared between ranks, and agree
     learning: Learning | None = None
+    dependence: Dependence | None = None
 
     @property
     def schema(self) -> int:

@@ -172,7 +172,7 @@ def facts(report: Report) -> list[str]:
         facts.append(f"{count(report.replicated, 'parameter')} equal across ranks")
     if report.deliberate_stops:
         facts.append(f"{count(report.deliberate_stops, 'stop-gradient')} judged deliberate")
-    return facts
+    return facts + (report.dependence.shown if report.dependence else [])
 
 
 def unreached(report: Report) -> list[str]:

@@ -59,6 +59,7 @@ class _Held:
     clippings: set[_Clipping] = field(default_factory=set)
     used: bool = False
     scaled: bool = False
+    is_assigned: bool = False  # by the program, and not by a backward pass
     norm: float | None = None
 
 
@@ -94,6 +95,7 @@ class Ledger:
             leaf.gradient_at = at
             held = self._held.get(leaf) or self._held.setdefault(leaf, _Held())
             held.unused.append(contribution)
+            held.is_assigned = False
             held.newest, held.norm, held.used, held.scaled = backward, norm, False, backward.scaled
             if norm is None:  # a hook, or a sharding wrapper, has taken it away
                 self._use(leaf)
@@ -120,12 +122,14 @@ class Ledger:
     def read(self, leaf: Leaf) -> None:
         """The program looked at the gradient itself."""
         leaf.grad_read = True
+        for clipping in self._held[leaf].clippings if leaf in self._held else ():
+            clipping.count("read")
         self._use(leaf)
 
-    def replaced(self, leaf: Leaf) -> None:
+    def replaced(self, leaf: Leaf, site: Site) -> None:
         """The program put a gradient of its own making into `.grad`."""
         self._use(leaf)
-        self._held.pop(leaf, None)
+        self._held[leaf], leaf.assigned_at = _Held(used=True, is_assigned=True), site
 
     def clear(self, leaves: Iterable[Leaf], site: Site | None = None) -> None:
         self._last_clear = site or self._last_clear
@@ -153,7 +157,7 @@ class Ledger:
         clip.leaves |= bits(leaves)
         clipping = self._clippings.setdefault(clip.site, _Clipping(clip))
         helds = [held for leaf in leaves if (held := self._held.get(leaf))]
-        waiting = [held for held in helds if held.newest is not None]
+        waiting = [held for held in helds if held.newest is not None or held.is_assigned]
         for held in waiting:
             held.clippings.add(clipping)
         if any(held.scaled for held in waiting):
@@ -180,10 +184,12 @@ class Ledger:
         """The program multiplied these gradients by a number."""
         unscales = 0 < factor * _SMALLEST_LOSS_SCALE <= 1
         for held in filter(None, map(self._held.get, leaves)):
-            held.scaled &= not unscales
+            was_scaled, held.scaled = held.scaled, held.scaled and not unscales
             if held.newest is None:  # decayed on purpose, to serve as momentum
                 held.applied_by.clear()
-            for clipping in held.clippings if unscales else ():
+            roots = held.newest.roots if held.newest else []
+            undoes = was_scaled or any(math.isclose(root.factor * factor, 1) for root in roots)
+            for clipping in held.clippings if unscales and undoes else ():
                 clipping.count("still_scaled")
 
     def applied_by_hand(self, leaf: Leaf, site: Site, step: int) -> None:
@@ -205,6 +211,9 @@ class Ledger:
         self._clippings.clear()
         for leaf, norm in zip(leaves, norms, strict=True):
             held = self._held.get(leaf)
+            if held is not None and held.is_assigned:
+                self._apply(leaf, self._held.pop(leaf), optimizer, at)
+                held = None
             if norm is None or (norm == 0 and (held is None or held.norm != 0)):
                 self.clear([leaf])
                 if norm is not None and self._trace.backward_calls and not leaf.gradients.last:
@@ -243,6 +252,7 @@ class Ledger:
     def _apply(self, leaf: Leaf, held: _Held, by: Optimizer | None, at: int = 0) -> None:
         for contribution in held.unused:
             contribution.applied_at = contribution.applied_at or at
+            contribution.backward.applied |= leaf.bit
         for clipping in held.clippings:
             clipping.count("applied")
         held.clippings.clear()

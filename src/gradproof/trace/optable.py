@@ -174,6 +174,9 @@ SINGULAR = _names("""
     mean softmax log_softmax logsumexp xlogy overflowing_cast
 """)
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
+TAKE_BATCH_FIRST = _names("""
+    RNN GRU LSTM MultiheadAttention Transformer TransformerEncoderLayer TransformerDecoderLayer
+""")
 INITIALISERS = _names("""
     normal uniform kaiming_uniform kaiming_normal xavier_uniform xavier_normal constant zero fill
 """)

@@ -6,6 +6,7 @@ costs one `|` per operation. Time is a serial number that all records share.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -185,6 +186,7 @@ class Backward:
     stale: int = 0  # the leaves that it reaches through a cast from before their last step
     reached: int = 0
     used: int = 0  # the leaves whose gradient from here was applied or read
+    applied: int = 0  # those of them that a step took
     count: int = 0
     wasted: int = 0  # how many of those had all their gradients cleared unused
     wasted_at: Site | None = None
@@ -399,8 +401,16 @@ class Trace:
 
     @property
     def steps(self) -> int:
-        """Those of the busiest optimizer; backward passes in a program that uses none."""
+        """Those of the busiest optimizer; backward passes in a program that uses none.
+
+        Optimizers that one line makes one after the other count as one.
+        """
         busiest = max((optimizer.count for optimizer in self.optimizers), default=0)
+        if len(self.optimizers) > 1:
+            by_line: Counter[Site | None] = Counter()
+            for optimizer in self.optimizers:
+                by_line[optimizer.made] += optimizer.count if optimizer.replaces else 0
+            busiest = max(busiest, max(by_line.values()) + any(by_line.values()))
         if busiest or (self.optimizers and not self.updates_by_hand):
             return busiest
         return self.backward_calls - self.helper_calls
@@ -421,12 +431,20 @@ class Trace:
     def count_step(self, optimizer: Optimizer) -> int:
         """The optimizer is about to step. Returns the number of that step."""
         is_next = optimizer in self.stepped_this_round or optimizer.born > self.last_step
+        optimizer.replaces |= (
+            bool(self.rounds) and optimizer.born > self.last_step and self._has_stepped(optimizer)
+        )
         if is_next or not self.rounds:
             self.rounds += 1
             self.stepped_this_round.clear()
         self.stepped_this_round.add(optimizer)
         self.last_step, self.running_step = self.tick(), self.rounds
         return self.rounds
+
+    def _has_stepped(self, new: Optimizer) -> bool:
+        """Has another optimizer from the same line?"""
+        earlier = (each for each in reversed(self.optimizers) if each is not new)
+        return new.made is not None and any(e.made is new.made and e.has_stepped for e in earlier)
 
     def step_of(self, leaves: int) -> int:
         """The number of the step that will apply a gradient which these leaves get now."""

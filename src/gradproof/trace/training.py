@@ -73,6 +73,7 @@ class Leaf:
     frozen: Moment | None = None  # when it last stopped requiring a gradient
     thawed: Moment | None = None  # when it last began to require one
     unfrozen_at: int = 0  # when it was unfrozen, if it had never had a gradient before
+    cast_at: Site | None = None  # where it was last given another dtype
     flagged_frozen: Site | None = None  # `requires_grad = False` on its module, which does nothing
     times_recreated: int = 0  # how many reached tensors from the same line it has replaced
     gradients: Streak = field(default_factory=Streak)
@@ -93,6 +94,7 @@ class Leaf:
     masked_at: Site | None = None  # where part of its gradient is zeroed under weight decay
     discarded: int = 0  # how often its gradient was cleared unused
     cleared_at: Site | None = None
+    assigned_at: Site | None = None  # where the program put a gradient of its own into `.grad`
     lost_update: Site | None = None  # where an update was computed out of place
     norms: list[float | None] = field(default_factory=list)
 
@@ -110,6 +112,7 @@ class Leaf:
         self.differentiated = self.grad_read = self.updated = False
         self.found_empty = None
         self.share_moved = self.masked_at = self.cleared_at = self.lost_update = None
+        self.assigned_at = None
         self.norms = []
 
 
@@ -188,6 +191,8 @@ class Optimizer:
     is_linear: bool = False  # plain SGD: applying two gradients is applying their sum
     in_backward: bool = False  # it steps from a hook, as each gradient is ready
     is_alive: bool = True
+    replaces: bool = False  # its line had made another, which has stepped
+    stepped_at: Site | None = None  # the line of its latest step
     calls: int = 0
     earlier_calls: int = 0  # before the recorded steps
     first_call_at: int = 0
@@ -215,7 +220,7 @@ class Optimizer:
         return max(self.steps, key=lambda step: step.last)
 
     def add(self, step: Step) -> None:
-        step.last, kind = step.number, step.kind
+        step.last, kind, self.stepped_at = step.number, step.kind, step.site
         known = next((each for each in reversed(self.steps) if each.kind == kind), None)
         if known is None and len(self.steps) < _MOST_KINDS:
             self.steps.append(step)
@@ -249,6 +254,7 @@ class Clip:
     given_tensors: bool = False
     given_nothing: int = 0
     applied: int = 0  # a step then applied what it had clipped
+    read: int = 0  # the program took what it had clipped, as for each example in private training
     too_late: int = 0  # the gradients had been applied
     too_early: int = 0  # there were none
     cleared_unused: int = 0

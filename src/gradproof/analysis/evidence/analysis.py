@@ -13,6 +13,7 @@ from gradproof.source.sites import Site
 from gradproof.trace.records import Backward, CutKind, Trace, Value, leaves_of
 from gradproof.trace.training import Leaf, Optimizer, bits, union
 
+DEAD_FOR = 16  # steps of zeros, after which a gradient that used to flow has died
 PATIENCE = 3  # steps without a gradient, after which a leaf that had one has stopped getting it
 
 
@@ -149,6 +150,31 @@ class Analysis:
         """Leaves whose every gradient has been zero."""
         fed = self.trace.each(self.meant_to_learn)
         return bits(leaf for leaf in fed if not (leaf.nonzero_at or leaf.nonzero_gradients.last))
+
+    @cached_property
+    def cancelling_biases(self) -> int:
+        """Vectors with a gradient of zero beside a weight that has one, as before a BatchNorm."""
+        leaves = self.trace.leaves
+        fed = {self.module_of(leaf) for leaf in leaves if leaf.nonzero_gradients.last}
+        fed_lines = {leaf.first_use for leaf in leaves if leaf.nonzero_gradients.last}
+        return bits(
+            leaf
+            for leaf in self.trace.each(self.never_nonzero)
+            if len(leaf.shape) < 2 and (self.module_of(leaf) in fed or leaf.first_use in fed_lines)
+        )
+
+    @cached_property
+    def not_training(self) -> int:
+        """Leaves that an optimizer steps on, and that don't train, or no longer do."""
+        held = union(each.leaves for each in self.stepped if each.count >= PATIENCE)
+        zeros = self.never_nonzero & ~self.cancelling_biases
+        ended = bits(
+            leaf
+            for leaf in self.trace.each(held)
+            if leaf.has_moved
+            and (leaf.frozen or leaf.nonzero_gradients.has_ended(leaf.gradients.last, DEAD_FOR))
+        )
+        return 0 if self.trace.is_test else held & (self.starved | self.stopped | zeros | ended)
 
     @cached_property
     def meant_to_learn(self) -> int:

@@ -157,7 +157,8 @@ def _judge(analysis: Analysis, all_entries: list[CutUse]) -> Verdict | None:
         return None  # short of measured damage, a library knows what it does
     if sure and is_accident(analysis, cut, sure, all_entries):
         return Verdict(cut, Damage.PARTIAL, "only part of the gradient", leaves, sure, "get")
-    return _note(cut, leaves, trained or ([] if leaves & analysis.has_gradient else entries))
+    noted = trained or ([] if leaves & analysis.has_gradient else entries)
+    return _note(cut, leaves, [entry for entry in noted if not _is_doubtful(analysis, entry)])
 
 
 def _is_doubtful(analysis: Analysis, entry: CutUse) -> bool:
@@ -167,9 +168,7 @@ def _is_doubtful(analysis: Analysis, entry: CutUse) -> bool:
 
 
 def _note(cut: Cut, leaves: int, entries: list[CutUse]) -> Verdict | None:
-    doubts = [
-        e for e in entries if e.role is Role.TERM or not (e.cut.doubtful or e.role is Role.OTHER)
-    ]
+    doubts = [entry for entry in entries if entry.role is not Role.OTHER]
     if not doubts:
         return None
     message = f"a value with no gradient is used as {_USED_AS[doubts[0].role]}"

@@ -114,7 +114,9 @@ def dropped_scalars(analysis: Analysis) -> Iterator[Dropped]:
     for scalar in unused:
         values = [value for _, value in scalar.samples]
         is_cut = scalar.site.instruction in cut_sites or any(v.serial in cut for v in values)
-        if values[0].site not in inner and not (is_cut or scalar.site.third_party):
+        # A distribution normalises its arguments, whether or not anything asks for the result.
+        is_inner = any(frame.function == "__init__" for frame in scalar.site.library)
+        if values[0].site not in inner and not (is_cut or is_inner or scalar.site.third_party):
             yield Dropped(analysis, scalar.site, scalar.samples[0][0], values)
 
 

@@ -24,10 +24,20 @@ def has_unrun_call(analysis: Analysis, leaf: Leaf) -> bool:
     own = [name for depth, name in enumerate(path, 1) if tuple(path[:depth]) not in prefixes]
     idle, forwards = set(own[:-1] or own), _forward_functions(analysis)
     return any(
-        _names(node, path, idle) and (_is_called(node) or _is_optional_use(node, forwards))
+        _names(node, path, idle)
+        and not _is_another_layers(analysis, leaf, node)
+        and (_is_called(node) or _is_optional_use(node, forwards))
         for scope in _scopes(analysis, leaf) | forwards
         for node in ast.walk(scope)
     )
+
+
+def _is_another_layers(analysis: Analysis, leaf: Leaf, node: ast.AST) -> bool:
+    """Has this call run, in a class that did not make the leaf? Then only the names are alike."""
+    uses = (other.first_use.instruction for other in analysis.trace.leaves if other.first_use)
+    classes = {each for each in syntax.ancestors(node) if isinstance(each, ast.ClassDef)}
+    is_foreign = bool(classes) and classes.isdisjoint(_scopes(analysis, leaf))
+    return is_foreign and syntax.parent(node) in map(syntax.node_at, set(uses))
 
 
 def _path(leaf: Leaf) -> list[str]:

@@ -100,7 +100,8 @@ def _judge(analysis: Analysis, dropped: Dropped) -> Claim | None:
     may_be_meant = dropped.is_awaited or (analysis.trace.is_test and dropped.is_read)
     if starved and dropped.is_loss and not may_be_meant:
         return _starves(analysis, where, starved)
-    if leaves & (analysis.starved | analysis.never_nonzero) or dropped.adds_nothing:
+    zeros = analysis.never_nonzero & ~analysis.cancelling_biases
+    if leaves & (analysis.starved | zeros) or dropped.adds_nothing:
         return None
     claim = Claim(Damage.PARTIAL, where, _NEVER_USED, "", _ADD_IT, leaves=leaves)
     if (part := dropped.backpropagated_part) is not None and not dropped.has_a_way_in:
@@ -181,11 +182,13 @@ def _constant_terms(analysis: Analysis) -> Iterator[Claim]:
             found = term.comparison
             if consumer and found and found.is_measured and not leaves_of(term.cuts) & meant:
                 yield Claim(
-                    Damage.NONE if found.one_sided or found.site.third_party else Damage.PARTIAL,
+                    Damage.PARTIAL,
                     at(found.site),
                     "a loss term is a constant",
                     "neither side comes from a parameter that trains",
                     "compare the target with the output of the model that should learn",
+                    excuse="it may be there for the log"
+                    * (found.one_sided or found.site.third_party),
                     related=also("it is added to the loss", consumer.site),
                     step=backward.step,
                 )

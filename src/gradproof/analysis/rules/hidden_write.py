@@ -117,6 +117,8 @@ def _claim(analysis: Analysis, write: Write, victim: Value, saved: bool) -> Clai
         message = "an activation is changed behind autograd's back"
         related += also("the gradient is still that of the value made", victim.site)
     is_doubtful = _is_usual(write) or (write.site.third_party and not saved)
+    # A step on a weight's copy, as in first-order MAML, leaves the derivative what it was.
+    is_doubtful |= not saved and write.op in optable.UPDATES and _is_copy_of_leaf(victim)
     damage: Damage = Damage.NONE if is_doubtful else Damage.SEVERE if saved else Damage.PARTIAL
     leaves = victim.leaves & (analysis.expected_to_train or analysis.has_gradient)
     return Claim(
@@ -130,6 +132,12 @@ def _claim(analysis: Analysis, write: Write, victim: Value, saved: bool) -> Clai
         step=write.step,
         stands_alone=not leaves & analysis.starved,
     )
+
+
+def _is_copy_of_leaf(value: Value) -> bool:
+    while value.op in ("clone", optable.OVERWRITTEN) and value.inputs:
+        value = value.inputs[0]
+    return value.leaf is not None
 
 
 def _is_usual(write: Write) -> bool:

@@ -123,8 +123,9 @@ def _step_for(analysis: Analysis, clip: Clip) -> Site | None:
 
 
 def _is_used_otherwise(analysis: Analysis, clip: Clip) -> bool:
-    """Do they wait for their optimizer's turn, or hand their gradients to master weights?"""
+    """Do they wait for their optimizer's turn, or hand their gradients on, as to master weights?"""
     leaves = list(analysis.trace.each(clip.leaves))
     waits = any(leaf.optimizers and not any(o.steps for o in leaf.optimizers) for leaf in leaves)
     is_copied = analysis.stepped and any(leaf.updated and not leaf.optimizers for leaf in leaves)
-    return bool(waits or is_copied)
+    is_summed = clip.read and any(leaf.assigned_at for leaf in leaves)
+    return bool(waits or is_copied or is_summed)

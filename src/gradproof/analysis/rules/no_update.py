@@ -69,6 +69,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
         elif optimizer.count >= PATIENCE:
             yield from _unmoved(analysis, optimizer)
         yield from _replaced(optimizer)
+    yield from _without_gradient(analysis)
     yield from _stale_casts(analysis)
     yield from _underflows(analysis)
     yield from _freezing(analysis)
@@ -140,11 +141,7 @@ def _zero_rate(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     may_be_meant = others_go_on if has_trained else not analysis.is_settled
     claim = _at_step(
         optimizer,
-        Damage.NONE
-        if may_be_meant
-        else Damage.PARTIAL
-        if has_trained or others_go_on
-        else Damage.SEVERE,
+        Damage.PARTIAL if has_trained or others_go_on else Damage.SEVERE,
         optimizer.trained,
         f"the learning rate has been 0 for {count(last - since + 1, 'step')}",
         "moves nothing",
@@ -153,6 +150,8 @@ def _zero_rate(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
         else "give it a rate above 0; if a schedule starts at 0, call its step() after this line",
     )
     claim.step = since
+    if may_be_meant:
+        claim.excuse = "the other optimizers go on" if has_trained else "a warm-up may follow"
     yield claim
 
 
@@ -165,14 +164,19 @@ def _unmoved(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     still = [leaf for leaf in fed if not leaf.updated]
     is_warming_up = optimizer.rates[1] > optimizer.rates[0]
     if rounded and optimizer.is_builtin:
-        yield _at_step(
+        claim = _at_step(
             optimizer,
-            Damage.NONE if is_warming_up else Damage.PARTIAL,
+            Damage.PARTIAL,
             bits(rounded),
             f"updates round away in {rounded[0].dtype}",
             "leaves nearly every element of these weights as it was",
             "keep the weights in float32, and compute under torch.autocast",
         )
+        claim.excuse = "the rate is still rising" * is_warming_up
+        if cast := rounded[0].cast_at:
+            claim.related = also("they are stepped", claim.location)
+            claim.location, claim.label = at(cast), f"puts the weights into {rounded[0].dtype}"
+        yield claim
     elif fed and still == fed:
         yield _stood_still(analysis, optimizer, still, is_warming_up)
     elif vanished := [leaf for leaf in still if len(leaf.shape) > 1 and not leaf.has_moved]:
@@ -184,9 +188,9 @@ def _stood_still(
 ) -> Claim:
     has_converged = any(leaf.has_moved for leaf in still)
     is_sure = analysis.is_settled or (optimizer.is_builtin and not is_warming_up)
-    return _at_step(
+    claim = _at_step(
         optimizer,
-        Damage.SEVERE if is_sure and not has_converged else Damage.NONE,
+        Damage.SEVERE,
         bits(still),
         f"{count(optimizer.count, 'step')} moved no weight",
         f"is given gradients, and a rate of {optimizer.rates[1]:g}",
@@ -194,17 +198,21 @@ def _stood_still(
         if optimizer.is_builtin
         else "let step() change the parameters in place: p.sub_(update) under torch.no_grad()",
     )
+    if has_converged or not is_sure:
+        claim.excuse = "they may have converged" if has_converged else "a warm-up may follow"
+    return claim
 
 
 def _vanished(optimizer: Optimizer, vanished: list[Leaf], largest: float) -> Claim:
     return Claim(
-        Damage.NONE,
+        Damage.PARTIAL,
         at(vanished[0].made or optimizer.latest.site),
         "a gradient too small to change any weight",
         "the gradient has vanished by the time that it gets here",
         "add skip connections or normalisation, or use activations that don't saturate",
         leaves=bits(vanished),
         verb="get",
+        excuse="a layer behind one that starts near zero may catch up",
         details=[f"its norm is {_size(vanished[0]):.1e}, and the largest is {largest:.1e}"],
     )
 
@@ -229,6 +237,22 @@ def _replaced(optimizer: Optimizer) -> Iterator[Claim]:
                 "replace parameters after this line",
             )
             claim.verb, claim.step = "are", step.number
+            yield claim
+
+
+def _without_gradient(analysis: Analysis) -> Iterator[Claim]:
+    """A frozen Parameter in an optimizer is usual. A plain tensor is there only to be trained."""
+    for optimizer in analysis.stepped:
+        leaves = bits(
+            leaf
+            for leaf in analysis.trace.each(optimizer.leaves)
+            if not (leaf.is_parameter or leaf.trainable or leaf.frozen or leaf.gradients.last)
+        )
+        if leaves and optimizer.made and optimizer.count >= PATIENCE and optimizer.is_builtin:
+            label = "is given a tensor that does not require a gradient"
+            fix = "call requires_grad_() on it last, after any .data, .detach() or cast"
+            claim = Claim(Damage.PARTIAL, at(optimizer.made), "never updated", label, fix)
+            claim.leaves, claim.verb = leaves, "are"
             yield claim
 
 
@@ -297,5 +321,5 @@ _MASKED = (
 _FROZEN = (
     "frozen in mid-run",
     "they trained until this line ran",
-    "nothing, if that is meant; otherwise call requires_grad_(True) afterwards, or use no_grad()",
+    "call requires_grad_(True) afterwards, or use no_grad()",
 )

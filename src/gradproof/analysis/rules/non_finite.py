@@ -74,7 +74,8 @@ _FIXES = {
     ),
     **dict.fromkeys(
         ("softmax", "log_softmax", "logsumexp", "multi_head_attention_forward"),
-        "a row is masked entirely: leave one position open, or mask with torch.finfo(dtype).min",
+        "the mask hides every position of a row: is it inverted? In nn.MultiheadAttention and "
+        "masked_fill, True means ignore. If the row is padding, leave it out",
     ),
     "overflowing_cast": "float16 ends at 65,504: scale the values down first, or use bfloat16",
     optable.FUNCTION: "look in its backward for an exp or a division that can overflow",
@@ -229,6 +230,8 @@ def _describe(found: NonFinite, culprit: Value | None, origin: Origin | None) ->
 
 
 def _fix(culprit: Value) -> str:
+    if culprit.op == "log" and any(source.op in ("prod", "exp") for source in culprit.inputs):
+        return "its input underflows to 0: add up the logarithms of the factors instead"
     usual = "keep the inputs where this operation and its derivative are finite"
     return _FIXES.get(culprit.op, usual)
 

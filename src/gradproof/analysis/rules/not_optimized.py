@@ -133,6 +133,8 @@ def _reason(analysis: Analysis, leaf: Leaf) -> tuple[str, object] | None:
 
 def _why_missed(analysis: Analysis, leaf: Leaf) -> tuple[str, object] | None:
     """The reason for a leaf that lasts from step to step, while others train."""
+    if not leaf.is_parameter and _is_differentiated_input(analysis, leaf):
+        return None
     if (computed := analysis.trace.long_lived.get(leaf.bit)) is not None:
         if leaf.unregistered_attribute or (leaf.made and leaf.model is None):
             return "non-leaf", computed.site.instruction
@@ -141,6 +143,16 @@ def _why_missed(analysis: Analysis, leaf: Leaf) -> tuple[str, object] | None:
     if leaf.unregistered_attribute and not leaf.is_input and _model_trains(analysis, leaf):
         return "hidden", (leaf.unregistered_attribute, leaf.model)
     return "left out", leaf.model
+
+
+def _is_differentiated_input(analysis: Analysis, leaf: Leaf) -> bool:
+    """Does it go into a layer as data, and require a gradient for du/dx, as in a PINN?"""
+    values = [value for backward in analysis.trace.backwards for value in backward.values]
+    data = (value.inputs[0] for value in values if has_weights(value) and value.inputs)
+    is_data = any(
+        each.leaves & leaf.bit and not each.leaves & analysis.expected_to_train for each in data
+    )
+    return is_data and any(v.op == optable.GRADIENT and v.leaves & leaf.bit for v in values)
 
 
 def _model_trains(analysis: Analysis, leaf: Leaf) -> bool:
@@ -236,7 +248,7 @@ _NON_LEAF_FIX = "cast and scale first, and make the leaf last: nn.Parameter(tens
 def _non_leaves(analysis: Analysis) -> Iterator[Claim]:
     """The script crashed because it took a computed tensor for a leaf."""
     crash = analysis.trace.crash
-    if "non-leaf" not in crash and "NoneType" not in crash:
+    if "non-leaf" not in crash and ("NoneType" not in crash or analysis.stepped):
         return
     for site, value in analysis.trace.non_leaves.items():
         updates = value.op in optable.SUMS and any(s.from_gradient for s in value.inputs)

@@ -47,6 +47,7 @@ from gradproof.analysis.evidence.leaks import leak_in
 from gradproof.analysis.evidence.places import also, at
 from gradproof.report import Related
 from gradproof.source import dataflow, syntax
+from gradproof.source.location import Location
 from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.records import Backward
@@ -230,6 +231,9 @@ def _finds_nothing(analysis: Analysis, optimizer: Optimizer, steps: list[Step]) 
             yield claim
     elif any(clip.limit == 0 and clip.leaves & leaves for clip in trace.clips.values()):
         return  # misplaced-clip reports what has zeroed them
+    elif assigned := next(filter(None, (f.assigned_at for f in trace.each(leaves))), None):
+        label = "assigns a gradient that is zero on every step"
+        yield _error(assigned, leaves, _FINDS_NOTHING, label, "", also("the step is", site))
     elif thrown_away:
         yield _cleared_too_soon(analysis, thrown_away, steps, leaves)
     elif all(leaf.differentiated for leaf in trace.each(leaves)):
@@ -284,16 +288,19 @@ def _wrong_optimizer(analysis: Analysis, optimizer: Optimizer, step: Step, label
 
 def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     trace = analysis.trace
-    leaves = [leaf for leaf in trace.each(optimizer.leaves) if leaf.reached]
-    trains_anyway = analysis.stepped and bits(leaves) & analysis.expected_to_train
-    passes = [backward for backward in trace.backwards if backward.reached & optimizer.leaves]
-    if not (leaves and passes) or trains_anyway or any(leaf.updated for leaf in leaves):
+    shared = optimizer.leaves & analysis.expected_to_train if analysis.stepped else 0
+    leaves = [leaf for leaf in trace.each(optimizer.leaves & ~shared) if leaf.reached]
+    passes = [backward for backward in trace.backwards if backward.reached & bits(leaves)]
+    own_loss = [backward for backward in passes if not backward.applied]
+    if not (own_loss if shared else passes) or any(leaf.updated for leaf in leaves):
         return
     # If watching ended early it may be waiting for its turn, unless a loss of its own is wasted.
-    own_loss = [backward for backward in passes if not backward.used]
-    wasted = any(b.count >= _TWICE for b in own_loss) and any(f.discarded >= _TWICE for f in leaves)
-    if trace.backward_calls >= _TWICE and (wasted or not trace.cut_short):
-        yield _error(
+    wasted = any(b.count >= _TWICE and not b.used for b in own_loss)
+    wasted &= any(leaf.discarded >= _TWICE for leaf in leaves)
+    if trace.backward_calls >= _TWICE and (
+        wasted or analysis.is_settled and (own_loss or not trace.cut_short)
+    ):
+        claim = _error(
             (own_loss or passes)[-1].site,
             bits(leaves),
             "an optimizer never steps",
@@ -301,3 +308,23 @@ def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
             "call the optimizer's step(), with its parentheses, after this line",
             also("the optimizer was made", optimizer.made),
         )
+        if trace.cut_short and not wasted:
+            claim.excuse = "its turn may come later than gradproof waits"
+        if unreached := _unreached_step(optimizer, (own_loss or passes)[-1].site):
+            claim.related = also("the gradients come from the backward", claim.location)
+            claim.location, claim.label = unreached, "is never reached"
+            claim.fix = "look at the condition around it"
+        yield claim
+
+
+def _unreached_step(optimizer: Optimizer, backward: Site) -> Location | None:
+    """The call of its `step` in the function that runs the backward."""
+    made = optimizer.made and syntax.statement_of(syntax.node_at(optimizer.made.instruction))
+    call = syntax.node_at(backward.instruction)
+    if not isinstance(made, ast.Assign) or call is None:
+        return None
+    wanted = f"{ast.unparse(made.targets[0])}.step"
+    for node in syntax.nodes_in(syntax.scope_of(call)):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == wanted:
+            return at(syntax.locate(node, backward.instruction.file))
+    return None

@@ -48,13 +48,15 @@ selected are notes.
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits
-from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
+from gradproof.analysis.evidence.analysis import DEAD_FOR, PATIENCE, Analysis
 from gradproof.analysis.evidence.cut_uses import consumers_of, split_loss, takes_size
 from gradproof.analysis.evidence.places import at, inside_library
 from gradproof.report import Related
+from gradproof.source import syntax
 from gradproof.trace import optable
 from gradproof.trace.records import (
     Backward,
@@ -89,7 +91,6 @@ _ALIAS = (
     "keep a copy of the old weight: .detach().clone(), or copy.deepcopy(state_dict())",
 )
 _DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div")
-_DEAD_FOR = 16  # steps, after which a gradient that used to flow has died
 
 
 def find(analysis: Analysis) -> Iterator[Claim]:
@@ -125,7 +126,7 @@ def _died(analysis: Analysis, meant: int) -> int:
     return bits(
         leaf
         for leaf in analysis.trace.each(meant)
-        if leaf.nonzero_gradients.has_ended(leaf.gradients.last, _DEAD_FOR)
+        if leaf.nonzero_gradients.has_ended(leaf.gradients.last, DEAD_FOR)
     )
 
 
@@ -170,7 +171,8 @@ def _without_a_killer(analysis: Analysis, zeros: int) -> Iterator[Claim]:
             continue
         damage: Damage = Damage.NONE
         label = "it is used here, and the loss does not depend on it"
-        fix = "nothing, if it cancels, as a bias before a normalisation does"
+        cancels = leaf.bit & analysis.cancelling_biases
+        fix = "nothing, if it cancels, as a bias before a normalisation does" if cancels else ""
         if _is_unread_direction(analysis, leaf):
             damage, label = Damage.PARTIAL, "its reverse direction is read after its first token"
             fix = "take the final hidden states, or output[:, 0] for the reverse half"
@@ -204,21 +206,30 @@ def _cancelling_terms(analysis: Analysis) -> Iterator[Claim]:
         found += [(total, _ADDS_UP) for total in _totals_of_softmaxes(backward)]
         for value, (label, fix) in found:
             if leaves := value.leaves & analysis.trained_by(backward):
-                starved = leaves & analysis.never_nonzero
+                is_all = leaves & analysis.never_nonzero or _is_only_way(backward, value)
+                if is_all and value.site.third_party and (label, fix) == _EQUAL:
+                    fix = "check that the two sides are given different data"
                 yield Claim(
-                    Damage.SEVERE
-                    if starved
-                    else Damage.NONE
-                    if value.site.third_party
-                    else Damage.PARTIAL,
+                    Damage.SEVERE if is_all else Damage.PARTIAL,
                     at(value.site),
                     "the gradient of a loss term cancels",
                     label,
                     fix,
                     leaves=leaves,
+                    excuse="it is a library's term" * (value.site.third_party and not is_all),
                     related=inside_library(value.site),
                     step=backward.step,
                 )
+
+
+def _is_only_way(backward: Backward, difference: Value) -> bool:
+    """Does all of the gradient pass through it, and cancel?"""
+    open_to = set(backward.roots)
+    for value in backward.values:
+        if value in open_to and value is not difference:
+            open_to.update(value.inputs)
+    is_two_sided = all(source.in_graph for source in difference.inputs)
+    return is_two_sided and not any(value.leaf and value.in_graph for value in open_to)
 
 
 def _is_idle(analysis: Analysis, backward: Backward, difference: Value) -> bool:
@@ -326,6 +337,17 @@ def _claim(killer: Value, leaves: int, damage: Damage, message: str, step: int) 
     return claim
 
 
+def _constant_factor(product: Value) -> str:
+    """As the line that multiplies spells it, also inside a library."""
+    instruction = (product.site.library or product.site.stack)[0]
+    node = syntax.node_at(instruction)
+    if isinstance(node, ast.BinOp) and len(product.inputs) == 2:
+        side = node.right if product.inputs[0].in_graph else node.left
+        if len(text := ast.unparse(side)) < 40:
+            return f"`{text}`"
+    return "the other factor"
+
+
 def _describe(killer: Value) -> tuple[str, str]:
     op = killer.op
     if killer.constant_by_shape:
@@ -337,7 +359,7 @@ def _describe(killer: Value) -> tuple[str, str]:
             "use gradproof.ops.straight_through(hard, soft), or a smooth function while training"
         )
     if op in optable.SCALINGS and sum(source.in_graph for source in killer.inputs) == 1:
-        return "the other factor is zero on every step", "look at where that factor comes from"
+        return f"{_constant_factor(killer)} is zero on every step", "look at where it comes from"
     if op in optable.PRODUCTS | optable.LAYERS:
         return (
             "each factor's gradient is multiplied by a zero",

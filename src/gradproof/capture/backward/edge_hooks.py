@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -56,6 +57,7 @@ class EdgeHooks:
         self._trace = trace
         self._hooks = hooks
         self._doubted = doubted  # the edges whose first few hooks have all read zero
+        self._lock = threading.Lock()
         self._asked: Counter[Edge] = Counter()
         self._readings: list[makers.Reading] = []  # in the order of execution
         self.lows: list[Any] = []  # one for each reading; None if it was only kept
@@ -86,11 +88,12 @@ class EdgeHooks:
     def _measure(self, node: Any, value: Value, source: Value, result: Any, incoming: Any) -> None:
         keeps = value.op not in _UNREMARKABLE and makers.is_small(result)
         kept = makers.context(node, value.op, result, incoming) if keeps else ()
-        self._readings.append(makers.Reading(value, source, *kept))
         is_known = keeps and self._trace.edges.get(value.edge(source))
         low, high = (None, None) if is_known else stats.extremes(result)
-        self.lows.append(low)
-        self.highs.append(high)
+        with self._lock:  # each device has a backward thread of its own
+            self._readings.append(makers.Reading(value, source, *kept))
+            self.lows.append(low)
+            self.highs.append(high)
 
     def settle(self, lows: list[Any], highs: list[Any]) -> None:
         """Enter in the trace which edges have let something through."""

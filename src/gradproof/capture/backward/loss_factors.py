@@ -9,7 +9,7 @@ from gradproof.trace.records import Value
 
 
 def note(owners: dict[Any, Value]) -> None:
-    """Only where a value has crossed ranks: a loss may be scaled to make up for that."""
+    """A loss may be scaled for float16, or to make up for a value that has crossed ranks."""
     for node, value in owners.items():
         if value.scalar and value.op == "mul" and len(value.inputs) == 1:
             for _, number in private.saved_tensors(node):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from types import FrameType
@@ -141,6 +142,8 @@ class BackwardPass:
         anchor_all(owners)
         if self._trace.replication.has_crossings:
             loss_factors.note(owners)
+        else:
+            loss_factors.note(dict(itertools.islice(owners.items(), len(self._starts))))
         if measure:
             shared_saves.watch_shared(self._recorder, self._hooks, owners)
 

@@ -187,7 +187,9 @@ def set_data(recorder: Recorder, call: Call) -> None:
     if old.leaf is not None and call.site.library and not write.cuts:
         old.leaf.loaded |= new.op == optable.DATA
     if old.leaf is not None:
-        old.leaf.dtype = str(target.dtype).removeprefix("torch.")
+        dtype = str(target.dtype).removeprefix("torch.")
+        old.leaf.cast_at = old.leaf.cast_at if dtype == old.leaf.dtype else call.site
+        old.leaf.dtype = dtype
     recorder.writes.log(private.storage_id(target), write)
     recorder.overwrite(target, old, write)
     recorder.registry.entries[id(target)].seen = recorder.trace.clock
@@ -249,4 +251,4 @@ def _replaced_gradient(recorder: Recorder, leaf: Leaf, new: Value | None, frame:
     elif new is not None and new.op in optable.BLANKS:
         gradients.tell(gradients.ledger.clear, [leaf], recorder.sites.at(frame))
     elif new is None or new.gradient_of is not leaf:  # else it is the end of a `p.grad *= x`
-        gradients.tell(gradients.ledger.replaced, leaf)
+        gradients.tell(gradients.ledger.replaced, leaf, recorder.sites.at(frame))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+import threading
 from typing import Any
 
 from gradproof._torch import private, readings, stats
@@ -16,6 +17,7 @@ from gradproof.capture.guard.shapes import CONSTANT, Graph, op_of
 from gradproof.trace import optable
 from gradproof.trace.records import NonFinite
 
+_APPENDING = threading.Lock()
 _LARGEST = 1 << 26  # elements; to look at more, such as a language model's logits, costs too much
 
 
@@ -63,9 +65,10 @@ class Evidence:
                 self._add(number, source, (), *stats.extremes(result))
 
     def _add(self, number: int, source: int, kept: tuple[Any, ...], low: Any, high: Any) -> None:
-        self._edges.append((number, source, kept))
-        self._lows.append(low)
-        self._highs.append(high)
+        with _APPENDING:  # each device has a backward thread of its own
+            self._edges.append((number, source, kept))
+            self._lows.append(low)
+            self._highs.append(high)
 
     def locate(self, labels: Labels, spoiled: int) -> NonFinite:
         """Say what made the NaN of these leaves, if it was this pass. This waits for the device."""

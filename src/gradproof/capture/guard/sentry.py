@@ -33,8 +33,9 @@ class _Post:
     leaves: list[Leaf]  # those that do
     trainable: int
     ended: dict[str, int] = field(default_factory=dict)  # for whom an alarm has rung, by its kind
-    applied: tuple[Leaf, int, int] | None = None  # one leaf, with its gradient's id and version
-    was_uncleared: bool = False
+    # Some leaves, each with the id and the version of the gradient that the last step applied.
+    applied: list[tuple[Leaf, int, int]] = field(default_factory=list)
+    uncleared: int = 0  # the leaves that were last found so
 
 
 class Sentry:
@@ -93,6 +94,10 @@ class Sentry:
             if new := [leaf for leaf in ended if not leaf.bit & post.ended.get(kind, 0)]:
                 self._alarms.ring(kind, max(leaf.nonzero_gradients.last for leaf in new) + 1)
             post.ended[kind] = bits(ended)
+        # Each set of places is a kind of its own, so many like models don't use up its turns.
+        never = [n for n, (f, _) in enumerate(pairs) if not f.nonzero_gradients.last]
+        if never and post.record.calls == _MISSING_FOR and not post.record.earlier_calls:
+            self._alarms.ring(f"no gradient for {never}", step.number - _MISSING_FOR)
 
     def end(self, running: RunningStep) -> None:
         if not running.has_read:
@@ -102,22 +107,21 @@ class Sentry:
         record.calls += 1
         gradients.tell(gradients.ledger.stepped, record, running.step, [], [])
         post = self._posts[running.optimizer]
-        for leaf, gradient in self._gradients_of(post.leaves[-1:]):
-            post.applied = leaf, id(gradient), private.version(gradient)
-            if not readings.is_prompt(gradient):  # by the time that a NaN is known, it has spread
-                self._nans.weigh(post.leaves)
+        turn = record.calls % max(len(post.leaves), 1)  # all are looked at in turn
+        some = self._gradients_of([*post.leaves[:1], *post.leaves[-1:], *post.leaves[turn:][:1]])
+        post.applied = [(leaf, id(g), private.version(g)) for leaf, g in some]
+        if some and not readings.is_prompt(some[0][1]):  # once a NaN is known, it has spread
+            self._nans.weigh(post.leaves)
 
     def before_backward(self, shape: Shape) -> None:
         """Is a gradient that a step has applied still there, about to be added to?"""
         for post in self._posts.values():
-            if post.applied is not None and shape.reached & post.applied[0].bit:
-                now = [
-                    (f, id(g), private.version(g)) for f, g in self._gradients_of(post.leaves[-1:])
-                ]
-                is_uncleared, post.applied = now == [post.applied], None
-                if is_uncleared and not post.was_uncleared:
+            if reached := [leaf for leaf, _, _ in post.applied if shape.reached & leaf.bit]:
+                now = [(f, id(g), private.version(g)) for f, g in self._gradients_of(reached)]
+                uncleared, post.applied = bits(each[0] for each in now if each in post.applied), []
+                if uncleared & ~post.uncleared:
                     self._alarms.ring("uncleared", self._trace.step_of(shape.reached))
-                post.was_uncleared = is_uncleared
+                post.uncleared = post.uncleared & ~bits(reached) | uncleared
 
     def _gradients_of(self, leaves: list[Leaf]) -> list[tuple[Leaf, torch.Tensor]]:
         pairs = zip(leaves, self._recorder.gradients.grads(leaves), strict=True)

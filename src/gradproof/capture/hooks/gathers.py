@@ -21,7 +21,7 @@ def applied(context: Context, call: Call, result: Any) -> None:
     """The Function has returned, and has been recorded."""
     recorder = context.recorder
     when, group, summed = recorder.inner_collective
-    if when < call.began or sum(tensor.requires_grad for tensor in call.tensors) != 1:
+    if not when or when < call.began or sum(tensor.requires_grad for tensor in call.tensors) != 1:
         return
     output = next((each for each in tensors_in([result]) if grad_fn(each) is not None), None)
     if output is None or summed not in (None, private.state_of(output)):  # it may be a mean now

@@ -14,6 +14,7 @@ import torch
 from torch.nn import Module
 
 from gradproof._torch import private
+from gradproof._torch.graph import grad_fn
 from gradproof.capture.state.tensors import Registry
 from gradproof.source import files
 from gradproof.source.frames import Sites, frames, variables
@@ -104,7 +105,7 @@ class Names:
     def _name_tensor(
         self, tensor: torch.Tensor, model: Model, name: str, holder: str, site: Site
     ) -> None:
-        if tensor.is_leaf:
+        if grad_fn(tensor) is None:
             self._name(self._registry.leaf(tensor, site), model, name, holder)
             return
         entry = self._registry.entries.get(id(tensor))
@@ -135,8 +136,9 @@ class Names:
                         **scope,
                         **{k: v for k, v in frame.f_globals.items() if k not in scope},
                     }
-            elif frame.f_code.co_name == "_call_impl":
-                scope = {"self": variables(frame).get("self")}
+            elif frame.f_code.co_varnames[:1] == ("self",):  # a library runs one of its methods
+                owner = variables(frame).get("self")
+                scope = {"self": owner} if issubclass(type(owner), Module) else {}
             else:
                 continue
             for name, item in scope.items():

@@ -39,6 +39,7 @@ class Registry:
         self.entries: dict[int, TensorRef] = {}
         self.stamp = object()  # our key in the `metadata` of graph nodes
         self._tensors: dict[Leaf, weakref.ref[torch.Tensor]] = {}
+        self._free: dict[object, list[Leaf]] = {}  # by their line and shape
         self._vacant: dict[Site | None, list[Leaf]] = {}
 
     def bind(self, tensor: torch.Tensor, value: Value) -> TensorRef:
@@ -60,6 +61,14 @@ class Registry:
         self._tensors.pop(leaf, None)
         if not leaf.optimizers:
             self._vacant.setdefault(leaf.made or leaf.first_use, []).append(leaf)
+
+    def free_dead_leaves(self) -> None:
+        """Between a guard's windows: the records of a model that is gone serve the next like it."""
+        for leaf in self.trace.leaves:
+            is_dead = leaf.optimizers and not any(each.is_alive for each in leaf.optimizers)
+            if is_dead and leaf not in self._tensors:
+                leaf.optimizers = []
+                self._free.setdefault((leaf.made, leaf.shape), []).append(leaf)
 
     def forget(self, tensor: torch.Tensor) -> Value | None:
         """Drop every weak reference to the tensor, and return what it was."""
@@ -129,6 +138,10 @@ class Registry:
             made=site if made_here else None,
             born=self.trace.clock,
         )
+        if free := self._free.get((leaf.made, leaf.shape)):
+            old = free.pop()
+            vars(old).update(vars(leaf), index=old.index, name=old.name, model=old.model)
+            return old
         self.trace.leaves.append(leaf)
         return leaf
 

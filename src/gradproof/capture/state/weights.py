@@ -15,7 +15,7 @@ from gradproof.trace.ledger import Norms
 from gradproof.trace.records import SpoiledWeights, Trace
 from gradproof.trace.training import Leaf, Optimizer, Step
 
-_FIRST_COUNT = 8  # steps; the elements that have moved are counted again each time that it doubles
+_FIRST_COUNT = 4  # steps; the elements that have moved are counted again each time that it doubles
 
 
 class Weights:

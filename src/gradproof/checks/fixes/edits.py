@@ -137,6 +137,31 @@ def switch(instruction: Instruction, name: str, value: bool) -> list[Edit]:
     return []
 
 
+def batch_first(instruction: Instruction) -> list[Edit]:
+    """Only for a call that leaves it out."""
+    source = _Source(instruction)
+    call = source.node
+    if not isinstance(call, ast.Call):
+        return []
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    if not arguments or any(keyword.arg in ("batch_first", None) for keyword in call.keywords):
+        return []
+    return source.replace(arguments[-1], f"{source.text(arguments[-1])}, batch_first=True")
+
+
+def permute(
+    instruction: Instruction, before: tuple[int, ...], after: tuple[int, ...]
+) -> list[Edit]:
+    """For a `view` whose sizes are its tensor's, all different, in another order."""
+    source = _Source(instruction)
+    match source.node:
+        case ast.Call(ast.Attribute(tensor, "view" | "reshape"), [_, _, *_]) as call:
+            if sorted(before) == sorted(after) and len(set(before)) == len(before):
+                order = ", ".join(str(before.index(size)) for size in after)
+                return source.replace(call, f"{source.operand(tensor)}.permute({order})")
+    return []
+
+
 def _without_cut(node: ast.expr) -> ast.expr:
     match node:
         case ast.Call(ast.Attribute(inner, "item" | "detach"), []) | ast.Attribute(inner, "data"):
@@ -349,6 +374,8 @@ _REPAIRS: dict[str, Callable[..., list[Edit]]] = {
     "call backward": call_backward,
     "cast first": cast_first,
     "cut": for_cut,
+    "batch_first": batch_first,
+    "permute": permute,
     "in place": in_place,
     "move after": lambda site, target: move(site, after=target),
     "move before": lambda site, target: move(site, before=target),

@@ -37,7 +37,7 @@ class Run:
     def site(self) -> Site | None:
         """The line that sets the rate."""
         optimizer = self.history.optimizer
-        return optimizer and (optimizer.made or self.history.stepped_at)
+        return optimizer and (optimizer.made or optimizer.stepped_at)
 
     @cached_property
     def line(self) -> LossLine | None:
@@ -87,6 +87,11 @@ class Run:
         if len(highs) < 2 or latest < 10 * abs(highs[0].loss):
             return 1.0
         return abs(highs[-1].loss / highs[0].loss)
+
+    @property
+    def has_exploded(self) -> bool:
+        """Is the gradient finite, and so large that its square, which Adam takes, is not?"""
+        return any(1e19 < norm < math.inf for norm in self.history.gradients[:1])
 
     @property
     def has_diverged(self) -> bool:

@@ -75,7 +75,7 @@ def _distributions(
         numbers |= {"target_low": soft.min(), "target_high": soft.max()}
         numbers["negative_share"] = (soft < 0).float().mean()
         if call.op.name == "kl_div":
-            return numbers
+            return numbers | {"last_axis_gap": _gap(soft)}
         numbers |= {"target_gap": _gap(soft), "last_axis_gap": _gap(rows(target, -1))}
         numbers["trained"], counts = target.numel() / soft.shape[1], soft.sum(0)
     else:
@@ -136,7 +136,8 @@ def misuses(
         if exceeds("high", _TOLERANCE) and producer != "log":
             yield Misuse.NOT_LOG_PROBABILITIES
         elif is_other_axis and exceeds("exp_sum_gap", _TOLERANCE):
-            yield Misuse.WRONG_AXIS
+            if not exceeds("last_axis_gap", _TOLERANCE):  # else the targets run along it too
+                yield Misuse.WRONG_AXIS
     if function == "kl_div" and is_log_target:
         if low >= 0 and high > _TOLERANCE:
             yield Misuse.TARGET_NOT_LOGS

@@ -111,12 +111,24 @@ class LossAndRate(Check):
 
     def _history_of(self, step: RunningStep) -> History:
         history = self._by_optimizer.get(step.optimizer)
+        if history is None and step.record.replaces:  # those of a few steps each make one curve
+            alike = (
+                h for h in self._histories if h.optimizer and h.optimizer.made is step.record.made
+            )
+            history = next(
+                (
+                    h
+                    for h in alike
+                    if h.optimizer and h.optimizer.calls + h.optimizer.earlier_calls < FIRST_STEPS
+                ),
+                None,
+            )
+            self._by_optimizer.update({step.optimizer: history} if history else {})
         if history is None:
             groups = step.optimizer.param_groups
             momenta = [group.get("momentum") for group in groups if not group.get("dampening")]
             history = self._by_optimizer[step.optimizer] = History(
                 step.record,
-                step.step.site,
                 momentum=max((m for m in momenta if isinstance(m, int | float)), default=0.0),
                 maximizes=any(group.get("maximize") for group in groups),
             )

@@ -116,7 +116,7 @@ class LayerStates(Check):
 
     def _read_data(self, layer: Layer, data: torch.Tensor) -> None:
         def note(numbers: list[float]) -> None:
-            layer.input_rms, layer.input_peak = numbers
+            layer.input_rms, layer.input_peak = min(numbers), numbers[1]  # squares may overflow
 
         if (values := readable(data)) is not None:
             self.later(note, [rms(values[:32]), values[:32].abs().max().float()])

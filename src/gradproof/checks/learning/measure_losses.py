@@ -158,8 +158,14 @@ def _ages(roots: list[Any], step: int) -> int | None:
         behind = [each for each, _ in node.next_functions if each is not None]
         if age < step:
             ages.append(age)
-        elif len(nodes) > _MOST_NODES or any(private.leaf_of(each) is not None for each in behind):
+        elif len(nodes) > _MOST_NODES or any(map(_is_weight, behind)):
             return None
         else:
             nodes += [each for each in behind if each not in nodes]
     return max(ages, default=None)
+
+
+def _is_weight(node: Any) -> bool:
+    """Autocast keeps its cast of a weight from step to step."""
+    is_cast = type(node).__name__ == private.CAST_NODE
+    return private.leaf_of(node.next_functions[0][0] if is_cast else node) is not None

@@ -39,7 +39,6 @@ class History:
     """The loss and the rate of one optimizer, in bounded space."""
 
     optimizer: Optimizer | None  # None for weights that are updated by hand
-    stepped_at: Site | None = None
     momentum: float = 0.0
     maximizes: bool = False
     schedule: Schedule | None = None

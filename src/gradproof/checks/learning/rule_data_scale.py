@@ -57,7 +57,7 @@ _STANDARDISE = "subtract the mean of each {} and divide by its standard deviatio
 
 def find(analysis: Analysis) -> Iterator[Claim]:
     for run in runs(analysis):
-        if not (run.is_flat or run.has_diverged):
+        if not (run.is_flat or run.has_diverged or run.has_exploded):
             continue
         for layer in run.inputs:
             size = layer.input_rms or 0.0
@@ -92,6 +92,8 @@ def _effect(run: Run, layer: Layer) -> str:
         return f"{stuck:.0%} of the first ReLUs never switch"
     if layer.activation != "relu" and stuck >= 0.5:
         return f"{stuck:.0%} of the first {layer.activation} units are saturated"
+    if run.has_exploded:
+        return f"the gradient explodes ({max(run.history.gradients):.0e})"
     if run.has_diverged:
         return "the run diverges"
     if run.target_rms is None and run.levels and run.levels[0] >= 100:

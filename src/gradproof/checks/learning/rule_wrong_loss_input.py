@@ -52,7 +52,7 @@ from gradproof.analysis.evidence.places import also, at, inside_library
 from gradproof.checks.learning.records import LossLine, LossLines, Misuse
 from gradproof.report.learning import number
 
-TRAITS = Traits(order=25)
+TRAITS = Traits(order=25, needs_operations=False)
 
 _SQUASHING = ("softmax", "sigmoid", "relu")
 # The message, and the fix.
@@ -128,6 +128,10 @@ def _claim(analysis: Analysis, line: LossLine, misuse: Misuse) -> Claim:
     )
     if misuse is Misuse.ALL_IGNORED:
         claim.explains = EVERYTHING if claim.damage is Damage.SEVERE else 0
+    elif misuse is Misuse.NOT_LOG_PROBABILITIES and claim.severity != "note":
+        claim.explains = line.leaves  # such a loss has no lower bound
+    elif misuse is Misuse.OUT_OF_REACH:
+        claim.excuse = "a target beyond the range drives the output to its limit"
     return claim
 
 
@@ -138,6 +142,4 @@ def _damage(analysis: Analysis, line: LossLine, misuse: Misuse) -> Damage:
         return Damage.SEVERE if is_only and is_stuck else Damage.NONE
     if misuse is Misuse.NOT_LOG_PROBABILITIES and line.function == "nll_loss":
         return Damage.LIKELY if line.is_reduced and line.is_whole_loss else Damage.NONE
-    if misuse is Misuse.OUT_OF_REACH:  # saturating a tanh towards a far target is a known trick
-        return Damage.LIKELY if line.numbers.get("floor", 0) > 0.25 else Damage.NONE
-    return Damage.LIKELY
+    return Damage.PARTIAL if misuse is Misuse.OUT_OF_REACH else Damage.LIKELY

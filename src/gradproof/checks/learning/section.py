@@ -10,11 +10,13 @@ from gradproof.checks.learning.evidence import Run, runs
 from gradproof.report import Report
 from gradproof.report.learning import Curve, Learning
 
+_MOST_CURVES = 4
 _TRY_TRIALS = "still at chance, which means nothing this early; --trials tells if it can learn"
 
 
 def add_to(report: Report, analysis: Analysis) -> Report:
     shown = [run for run in runs(analysis) if any(p.loss == p.loss for p in run.history.points)]
+    shown = shown[:_MOST_CURVES]
     if not shown or (len(shown) == 1 and shown[0].history.count < 2):
         return report
     trace = analysis.trace

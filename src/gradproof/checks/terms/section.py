@@ -164,7 +164,8 @@ def _collect(analysis: Analysis) -> list[_Term]:
         audience = union(fed) or idle or optimized
         for summand in summands_of(backward):
             term = found.setdefault((audience, summand.key), _Term(summand, audience))
-            term.leaves |= summand.value.leaves & backward.reached & (audience | ~optimized)
+            reached = backward.reached & ~(analysis.never_nonzero & analysis.not_training)
+            term.leaves |= summand.value.leaves & reached & (audience | ~optimized)
             if part := (analysis.trace.parts or {}).get((backward.site, summand.key)):
                 term.parts.add(part)
     return list(found.values())

@@ -50,7 +50,7 @@ class Reach:
     """Probes `fn(x)` at several points, in float64 if it can run there."""
 
     def __init__(self, fn: Callable[..., Any], x: Any) -> None:
-        self.subject = subject = Rerunner("fn", fn, [x], objects=False)
+        self.subject = subject = Rerunner("fn", fn, [x])
         self.inputs = _inputs(subject, x)
         self.has_gradient = all(map(trees.is_float, self.inputs.values()))
         subject.forced = set(self.inputs) if self.has_gradient else set()
