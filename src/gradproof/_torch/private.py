@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -210,7 +211,25 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
-    return local_shard(tensor) is not tensor or hasattr(tensor, "_is_flat_param")
+    return local_shard(tensor) is not tensor or is_flat(tensor)
+
+
+def is_flat(tensor: torch.Tensor) -> bool:
+    """Is it a flat parameter of the first FSDP's?"""
+    return hasattr(tensor, "_is_flat_param")
+
+
+def parts_of_flat(flat: Any) -> Iterator[tuple[torch.nn.Module, str, torch.Size, Any] | None]:
+    """For each piece: its module, name and shape, and the shard that stands for it. Or padding."""
+    parts = zip(
+        flat._param_infos, flat._shapes, flat._params or itertools.repeat(None), strict=False
+    )
+    for is_padding in flat._is_padding_mask:
+        if is_padding:
+            yield None
+        else:
+            info, shape, shard = next(parts)
+            yield info.module, info.param_name, shape, shard
 
 
 def gathered_twins(module: torch.nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

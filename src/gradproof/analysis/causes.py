@@ -58,8 +58,12 @@ def _unexplained(analysis: Analysis, claims: list[Claim]) -> list[Claim]:
     """What doesn't train is never passed over, even if no rule knows why."""
     shown = [claim for claim in claims if claim.severity != "note" or claim.needs_check]
     leaves = analysis.not_training & ~union(claim.leaves | claim.explains for claim in shown)
-    holders = [each for each in analysis.stepped if each.leaves & leaves]
-    if not holders or any(claim.severity != "note" for claim in claims) or analysis.trace.crash:
+    holders = [each for each in analysis.stepped if each.leaves & (leaves | analysis.masters)]
+    if (
+        not (leaves and holders)
+        or any(claim.severity != "note" for claim in claims)
+        or analysis.trace.crash
+    ):
         return []
     where = at(holders[0].made or holders[0].latest.site)
     claim = Claim(Damage.PARTIAL, where, "not train", "the optimizer holds them", "", verb="do")

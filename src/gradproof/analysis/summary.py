@@ -89,7 +89,7 @@ def _parameter(
         used = [Related("it is used", at(leaf.first_use))] if leaf.first_use else []
         path = [step for step in used if not stop or step.location != stop.location]
         path += [stop] if stop else []
-    elif leaf.updated and (leaf.nonzero_at or not reached):
+    elif (leaf.updated or _master_moves(analysis, leaf)) and (leaf.nonzero_at or not reached):
         state = "updated"
     name, module, model = analysis.name_of[leaf], analysis.module_of(leaf), leaf.model
     return Parameter(
@@ -102,6 +102,11 @@ def _parameter(
         path,
         model.name if model else None,
     )
+
+
+def _master_moves(analysis: Analysis, leaf: Leaf) -> bool:
+    masters = analysis.trace.each(analysis.masters if leaf.bit & analysis.working_copies else 0)
+    return any(master.updated for master in masters)
 
 
 def _paths(trace: Trace) -> dict[Leaf, list[Related]]:

@@ -97,7 +97,7 @@ class Ledger:
             held.unused.append(contribution)
             held.is_assigned = False
             held.newest, held.norm, held.used, held.scaled = backward, norm, False, backward.scaled
-            if norm is None:  # a hook, or a sharding wrapper, has taken it away
+            if norm is None or leaf.is_taken:  # a hook, or a sharding wrapper, has taken it away
                 self._use(leaf)
         spoiled = self._measured(leaves, norms, at, step)
         contribution.settled |= bool(spoiled)
@@ -112,7 +112,8 @@ class Ledger:
     def _measured(self, leaves: list[Leaf], norms: Norms, at: int, step: int) -> int:
         for leaf, norm in zip(leaves, norms, strict=True):
             _note_gradient(leaf, norm, at, step)
-            if not leaf.optimizers:  # of several passes in one step, the last has the sum
+            # If no step will note it. Of several passes in one step, the last has the sum.
+            if leaf.is_taken or not (leaf.optimizers and leaf.optimizers[-1].holds & leaf.bit):
                 if self._norm_noted.get(leaf) == step and len(leaf.norms) < MOST_NORMS:
                     del leaf.norms[-1:]
                 self._norm_noted[leaf] = step
@@ -232,7 +233,8 @@ class Ledger:
     def stepped(self, optimizer: Optimizer, step: Step, leaves: list[Leaf], norms: Norms) -> None:
         """The step is complete. `norms` are those of the gradients that it was first given."""
         for leaf, norm in zip(leaves, norms, strict=True):
-            if step.trainable & leaf.bit and optimizer is leaf.optimizers[-1] and not step.skipped:
+            is_noted = leaf.is_taken or step.skipped or optimizer is not leaf.optimizers[-1]
+            if step.trainable & leaf.bit and not is_noted:
                 _note_norm(leaf, norm)
         optimizer.skips += step.skipped
         optimizer.skips_in_a_row = optimizer.skips_in_a_row + 1 if step.skipped else 0

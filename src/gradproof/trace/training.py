@@ -79,6 +79,10 @@ class Leaf:
     gradients: Streak = field(default_factory=Streak)
     nonzero_gradients: Streak = field(default_factory=Streak)
     has_moved: bool = False
+    is_master: bool = False  # a flat tensor or a shard, which stands for what the model uses
+    is_part: bool = False  # of a flat tensor; it has no tensor of its own
+    is_taken: bool = False  # a framework takes its gradient away during backward
+    is_released: bool = False  # a framework frees its memory between uses
     is_padded: bool = False  # nn.DataParallel gives it zeros where it has no gradient
 
     # The rest is about the recorded steps, and starts afresh when a guard records some more.
@@ -186,11 +190,13 @@ class Optimizer:
     made: Site | None
     born: int
     leaves: int = 0
+    holds: int = 0  # those that it had when it was last looked at
     listed_twice: int = 0
     sharing_memory: int = 0  # leaves that are one tensor under several names
     is_linear: bool = False  # plain SGD: applying two gradients is applying their sum
     in_backward: bool = False  # it steps from a hook, as each gradient is ready
     is_alive: bool = True
+    ranks: int = 1  # among which its leaves may be sharded
     replaces: bool = False  # its line had made another, which has stepped
     stepped_at: Site | None = None  # the line of its latest step
     calls: int = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections import Counter
 from functools import cached_property
 
@@ -60,13 +61,47 @@ class Analysis:
         trace = self.trace
         trainable = bits(leaf for leaf in trace.leaves if leaf.trainable)
         if self.stepped:
-            return self._given_to_steps | trainable & self._waiting_for_hooks
+            given = self._given_to_steps & ~self.masters | self.working_copies
+            return given | trainable & self._waiting_for_hooks
         if trace.snippet:
             return trace.checked & trainable
         if trace.optimizers:
             fed = [each for each in trace.optimizers if each.leaves & self.has_gradient]
             return trainable & union(optimizer.leaves for optimizer in fed or trace.optimizers)
         return trainable & bits(leaf for leaf in trace.leaves if leaf.grad_read)
+
+    @cached_property
+    def masters(self) -> int:
+        """What an optimizer holds in place of the model's parameters: flat, sharded or float32."""
+        found = bits(leaf for leaf in self.trace.leaves if leaf.is_master)
+        for optimizer in self.stepped if self._fed_and_not_stepped else ():
+            held = self.trace.each(optimizer.trained)
+            if not any(leaf.backwards or leaf.differentiated for leaf in held):
+                found |= optimizer.trained if any(step.present for step in optimizer.steps) else 0
+        return found
+
+    @cached_property
+    def _fed_and_not_stepped(self) -> list[Leaf]:
+        others = self.trace.each(self.has_gradient & ~self._given_to_steps)
+        return [leaf for leaf in others if leaf.is_parameter and not leaf.is_master]
+
+    @cached_property
+    def working_copies(self) -> int:
+        """The parameters that the masters stand for: all of a model's, if the sizes allow it."""
+        trace, fed = self.trace, self._fed_and_not_stepped
+        holders = [each for each in self.stepped if each.trained & self.masters]
+        if not holders:
+            return 0
+        others = [f for f in trace.leaves if f.trainable and not f.bit & self.masters]
+        # A framework may swap its copies into an optimizer that was given the parameters.
+        if known := [f for f in others if f.is_part or any(o in holders for o in f.optimizers)]:
+            return bits(known)
+        models = {leaf.model for leaf in fed} - {None}
+        whole = [f for f in others if f.model in models and f.is_parameter and not f.optimizers]
+        held = sum(math.prod(f.shape) * o.ranks for o in holders for f in trace.each(o.trained))
+        if held >= sum(math.prod(leaf.shape) for leaf in whole):
+            return bits(whole)
+        return bits(leaf for leaf in fed if leaf.is_taken or leaf.updated)
 
     @cached_property
     def _given_to_steps(self) -> int:
@@ -95,7 +130,10 @@ class Analysis:
         excused = bits(
             leaf
             for leaf in trace.each(self.expected_to_train & ~self.has_gradient)
-            if (leaf.updated and not (leaf.reached or leaf.is_padded))
+            if (
+                leaf.updated
+                and not (leaf.reached or leaf.is_padded or leaf.bit & self.working_copies)
+            )
             or 0 in leaf.shape
             or (leaf.gradients.last and not leaf.reached)  # before the recorded steps
         )
@@ -167,6 +205,7 @@ class Analysis:
     def not_training(self) -> int:
         """Leaves that an optimizer steps on, and that don't train, or no longer do."""
         held = union(each.leaves for each in self.stepped if each.count >= PATIENCE)
+        held |= self.working_copies if held & self.masters else 0
         zeros = self.never_nonzero & ~self.cancelling_biases
         ended = bits(
             leaf
@@ -253,6 +292,7 @@ class Analysis:
             leaf
             for leaf in leaves
             if leaf.model in models or (leaf in active and (leaf.name or leaf.optimizers))
+            if not (leaf.bit & self.masters and self.working_copies)
         ]
 
     def _takes_part(self, leaf: Leaf) -> bool:

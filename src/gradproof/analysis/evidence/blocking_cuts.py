@@ -24,7 +24,8 @@ def starving_cuts(analysis: Analysis) -> Iterator[tuple[Cut, int, list[Cut]]]:
     taken = 0 if analysis.failed_backward else analysis.meant_to_get_none
     for index, cut in enumerate(cuts):
         entries = by_cut.get(cut.key, [])
-        if entries and all(entry.carried and entry.role is Role.TARGET for entry in entries):
+        is_target = entries and all(entry.role is Role.TARGET for entry in entries)
+        if is_target and cut.kind is CutKind.COPY and cut.doubtful:
             continue  # a target network's average is no way for a gradient
         meant = left | _presumably_meant(analysis, cut, entries)
         meant |= 0 if cut.kind in (CutKind.NO_GRAD, CutKind.DISCRETE) else filled_in

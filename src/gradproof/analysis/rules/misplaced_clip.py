@@ -58,6 +58,8 @@ _USELESS = "gradient clipping has no effect"
 
 def find(analysis: Analysis) -> Iterator[Claim]:
     clips = [clip for clip in analysis.trace.clips.values() if (clip.limit or 0) < _NO_LIMIT]
+    # What a framework does to its flat copies is out of the ledger's sight.
+    clips = [clip for clip in clips if not (clip.site.library and clip.leaves & analysis.masters)]
     trained = analysis.expected_to_train & analysis.has_gradient
     is_all_clipped = trained and not trained & ~union(c.leaves for c in clips if c.applied > 1)
     for clip in clips:

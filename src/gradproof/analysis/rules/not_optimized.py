@@ -97,7 +97,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
             fix = "change the tensor in place, under torch.no_grad()"
             yield _claim(list(trace.each(leaves)), Damage.SEVERE, at(cut.site), label, fix)
     groups: dict[tuple[str, object], list[Leaf]] = {}
-    for leaf in trace.each(analysis.has_gradient):
+    for leaf in trace.each(analysis.has_gradient & ~analysis.working_copies & ~analysis.masters):
         is_alone = not (leaf.optimizers or leaf.has_moved) or _was_dropped(analysis, leaf)
         if is_alone and not leaf.updated and (reason := _reason(analysis, leaf)):
             groups.setdefault(reason, []).append(leaf)

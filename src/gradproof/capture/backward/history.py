@@ -42,6 +42,7 @@ class BackwardHistory:
         self.start_afresh()
 
     def start_afresh(self) -> None:
+        self.has_taken = False  # some leaf's gradient was gone by the end of its pass
         # Shapes whose real graph agreed with the trace and needed no hook: no need to walk again.
         self.settled: set[object] = set()
         self.doubted: set[Edge] = set()

@@ -93,6 +93,7 @@ class BackwardPass:
         recorder, history, values = self._recorder, self._history, self.backward.values
         hidden_writes = recorder.writes.last_unversioned > self._oldest_operation()
         is_odd = hidden_writes or self._trace.compiled or recorder.steps.stepped_in_autocast
+        is_odd = is_odd or history.has_taken
         if self._shape in history.settled and not is_odd:
             self._leaves = {value.leaf: None for value in values if value.leaf is not None}
         else:
@@ -100,6 +101,7 @@ class BackwardPass:
             agrees = bits(self._leaves) == self._shape[-1] and len(history.settled) < MOST_SHAPES
             if agrees and self._hooks.is_idle and all(value.op in _PLAIN for value in values):
                 history.settled.add(self._shape)
+        self._leaves.update({v.leaf: None for v in values if v.leaf and v.leaf.is_part})
         if hidden_writes:
             recorder.writes.find_silent(self._owners)
         if recorder.steps.stepped_in_autocast:
@@ -165,12 +167,17 @@ class BackwardPass:
                 assert source.leaf is not None
                 if not source.leaf.is_padded or source.leaves & self._shape[-1]:
                     self._leaves[source.leaf] = None
+                if measure and source.leaf.is_taken:
+                    self._hooks.add(earlier.register_prehook, partial(self._arrived, source.leaf))
             if gauged and source is not owner and self._edges.wants(owner, source):
                 exits.append((position, source))
             if measure and type(node).__name__ == private.CAST_NODE:
                 casts.measure_underflow(self._recorder, self._hooks, node, source)
         if exits:
             self._edges.attach(node, owner, exits)
+
+    def _arrived(self, leaf: Leaf, gradients: Sequence[torch.Tensor | None]) -> None:
+        self._recorder.gradients.arrived(leaf, gradients[0])
 
     def include(self, outputs: Sequence[Any]) -> None:
         """Add the parameters of a backward inside this one, as reentrant checkpoints run."""
@@ -224,6 +231,12 @@ class BackwardPass:
             # A compiled graph is linked to all of its inputs, even those that it sends nothing.
             leaves = [leaf for leaf, grad in zip(leaves, grads, strict=True) if grad is not None]
             grads = [grad for grad in grads if grad is not None]
+        arrivals = self._recorder.gradients.arrivals
+        for index, leaf in enumerate(leaves):
+            if grads[index] is None:
+                leaf.is_taken = self._history.has_taken = True
+                grads[index] = arrivals.get(leaf)  # the norm of a norm is itself
+        arrivals.clear()
         return leaves, grads
 
     def _settle(

@@ -179,6 +179,10 @@ def set_data(recorder: Recorder, call: Call) -> None:
     if old.gradient_of is not None:
         _replaced_gradient(recorder, old.gradient_of, new, call.frame)
         return
+    if old.leaf is not None and (old.leaf.is_released or not target.numel()):
+        old.leaf.is_released = True  # it comes back with the same values
+        old.leaf.shape = tuple(target.shape) if target.numel() else old.leaf.shape
+        return
     write = Write(recorder.trace.tick(), call.site, "set_data", versioned=False)
     write.only, write.on_constant = private.identity(target), not old.in_graph
     if new.leaves:  # even if the numbers are the same, their history is lost

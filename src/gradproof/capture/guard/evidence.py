@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
 import threading
+from functools import partial
 from typing import Any
 
 from gradproof._torch import private, readings, stats

@@ -27,6 +27,7 @@ class GradientLog:
         self._registry = registry
         self._readings = readings
         self.ledger = Ledger(trace)
+        self.arrivals: dict[Leaf, torch.Tensor | None] = {}  # norms, in the pass that is running
         self.masks: dict[Leaf, Site] = {}  # where the program zeroes part of a gradient
         self.last_looked_at = 0  # when a number computed from gradients last went to Python
         self._factors: dict[Site, float | None] = {}  # None once it has varied
@@ -44,6 +45,11 @@ class GradientLog:
     def grads(self, leaves: Iterable[Leaf]) -> list[torch.Tensor | None]:
         tensors = map(self._registry.tensor_of, leaves)
         return [t.grad if t is not None and t.is_leaf else None for t in tensors]
+
+    def arrived(self, leaf: Leaf, gradient: torch.Tensor | None) -> None:
+        """Measure a gradient that will be gone from `.grad` by the end of the pass."""
+        (norm,) = stats.norms([gradient])
+        self.arrivals[leaf] = norm if isinstance(norm, torch.Tensor) else None
 
     def before_backward(self, leaves: list[Leaf]) -> None:
         self._readings.later(partial(self.ledger.found, leaves), stats.norms(self.grads(leaves)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -22,6 +23,7 @@ from gradproof.source.sites import Site
 from gradproof.trace.training import Leaf, Model
 
 _SELF = "self."
+_WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module)\.")
 _MOST_ITEMS = 200  # per container; longer ones are data
 _WANTED = (Module, torch.Tensor, torch.optim.Optimizer)
 _BARREN = frozenset({int, float, bool, str, type(None), type, ModuleType, FunctionType, MethodType})
@@ -35,6 +37,9 @@ class Names:
     def __init__(self, registry: Registry, sites: Sites) -> None:
         self._registry = registry
         self._sites = sites
+        # For a module whose parameters are parts of a flat tensor, what stands for each.
+        self.stand_ins: weakref.WeakKeyDictionary[Module, list[tuple[str, torch.Tensor]]]
+        self.stand_ins = weakref.WeakKeyDictionary()
         self._searched: set[Leaf] = set()
         self._models: weakref.WeakKeyDictionary[Module, Model] = weakref.WeakKeyDictionary()
         self._by_name: dict[tuple[Model, str], Leaf] = {}
@@ -93,18 +98,19 @@ class Names:
                 owners.append((path, _is_third_party(type(module).__module__)))
             for shard, whole in private.gathered_twins(module):  # the two share one record
                 self._registry.bind(whole, self._registry.bind_leaf(shard, site))
-            for name, parameter in private.own_parameters(module):
-                if parameter.is_leaf:
+            stand_ins = self.stand_ins.get(module) if type(module).__hash__ else None
+            for name, parameter in stand_ins or private.own_parameters(module):
+                if grad_fn(parameter) is None:
                     leaf = self._registry.leaf(parameter, site)
                     leaf.in_eval = not module.training and self._registry.trace.backward_calls > 0
                     leaf.from_library = bool(owners) and owners[-1][1]
-                    self._name(
-                        leaf, model, f"{path}.{name}".lstrip(".").replace("_orig_mod.", ""), holder
-                    )
+                    self._name(leaf, model, _WRAPPERS.sub("", f"{path}.{name}".lstrip(".")), holder)
 
     def _name_tensor(
         self, tensor: torch.Tensor, model: Model, name: str, holder: str, site: Site
     ) -> None:
+        if private.is_flat(private.base_or_self(tensor)):  # its part has a stand-in
+            return
         if grad_fn(tensor) is None:
             self._name(self._registry.leaf(tensor, site), model, name, holder)
             return
@@ -118,9 +124,11 @@ class Names:
         if leaf.model is None:
             leaf.name, leaf.model, leaf.unregistered_attribute = name, model, holder
             old, self._by_name[model, name] = self._by_name.get((model, name)), leaf
-            if old is not None and not old.optimizers and not old.reached:  # sharded, or replaced
+            if old is not None and (
+                old.is_master or not (old.optimizers or old.reached)
+            ):  # sharded, or replaced
                 old.name, old.model = "", None
-                if leaf.made is not None and leaf.made.within("/distributed/"):
+                if leaf.is_part or (leaf.made is not None and leaf.made.within("/distributed/")):
                     leaf.made = old.made
 
     def _visible(self, start: FrameType) -> Iterator[tuple[str, Any]]:

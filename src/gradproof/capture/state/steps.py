@@ -81,7 +81,8 @@ class StepLog:
             for leaf in leaves:
                 if record not in leaf.optimizers:
                     leaf.optimizers.append(record)
-            record.leaves |= bits(leaves)
+            record.holds = bits(leaves)
+            record.leaves |= record.holds
             record.listed_twice |= bits(leaf for leaf, n in Counter(listed).items() if n > 1)
         self._enrolled[optimizer] = record, leaves
         if made_here and any(not leaf.name for leaf in leaves):  # before a variable is reused
@@ -94,6 +95,7 @@ class StepLog:
         record = Optimizer(
             kind.__name__, is_builtin, site if made_here else None, self._trace.tick()
         )
+        record.ranks = torch.distributed.get_world_size() if _is_distributed() else 1
         self._trace.optimizers.append(record)
         weakref.finalize(optimizer, setattr, record, "is_alive", False).atexit = False
         return record
@@ -226,6 +228,10 @@ class StepLog:
             running.record.calls += 1
             self._gradients.tell(ledger.stepped_unseen, running.record, running.step, changed)
         return bool(moved)
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -1,0 +1,1 @@
+"""Gives the first FSDP's flat parameters back their parts."""
