@@ -2,7 +2,7 @@
 
 A case is a file, or a folder with a `train.py`. `# fault: RULE` marks the lines that may be blamed;
 RULE may be `any`, or `note` where a note will do.
-A case in a set called `late` is guarded, and `# from step: N` gives its onset.
+Each set has its `OPTIONS`, and `# from step: N` gives its onset.
 A script that needs no options runs once, and is then replayed from its trace (see traces.py).
 """
 
@@ -23,7 +23,7 @@ from gradproof.trace.records import CHECK_FAILED
 
 MARKER = re.compile(r"\s*# fault: (\S+)\s*$")
 ONSET = re.compile(r"^# from step: (\d+)", re.MULTILINE)
-OPTIONS = {"late": ["--guard"]}  # by set
+OPTIONS = {"late": ["--guard"], "misuse": ["--guard"], "learning": ["--trials"]}  # by set
 
 
 @functools.cache

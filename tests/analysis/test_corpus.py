@@ -10,6 +10,8 @@ import scripts
 import torch
 
 import gradproof
+from gradproof.report import Course, json_file
+from gradproof.report.course import tracks
 
 CORPUS = Path(__file__).parents[1] / "corpus"
 # docs/detection.md says why.
@@ -19,13 +21,25 @@ MISSED = {
     "hypernet_loads_target",
     "kernel_noise_fill",
     "digits_vae_normal",
+    "policy_mean_scaled_in_numpy",  # found, with a second finding for its effect
     "baseline_attached_in_policy_loss",
     # Written without sight of the rules: found at a line that is not marked,
     *("amp_house_prices", "bf16_calibration", "lora_adapter", "warmup_ramp", "lars_ranker"),
     *("linear_decay_lm", "staged_bandit", "factorisation_decay", "threshold_sparsity"),
     *("mask_refiner", "stateful_lstm"),
     # given only a note, or not found.
-    *("saliency_report", "gan_critic_probe", "sparse_dictionary", "tied_bigram"),
+    *("attention_weights_detached", "hard_gate_cancels_its_soft_part", "stepwise_cell_state"),
+    *(
+        "frozen_image_features_masked",
+        "saliency_report",
+        "gan_critic_probe",
+        "sparse_dictionary",
+        "tied_bigram",
+    ),
+}
+QUICK_TRIALS = {
+    *(f"learning/faulty/{name}.py" for name in ("house_prices_in_dollars", "sgd_momentum_one")),
+    *(f"learning/healthy/{name}.py" for name in ("long_warm_up", "rate_range_test_then_training")),
 }
 if torch.__version__ >= "2.14":  # `clamp` passes no gradient at its bounds, so there is no NaN
     MISSED |= {"bond_angle_clamped", "gaze_directions"}
@@ -33,17 +47,36 @@ if torch.__version__ >= "2.14":  # `clamp` passes no gradient at its bounds, so 
 
 def cases(pattern):
     names = sorted(path.relative_to(CORPUS).as_posix() for path in CORPUS.glob(pattern))
-    return [pytest.param(CORPUS / name, id=name) for name in names if "__pycache__" not in name]
+    found = [CORPUS / name for name in names if "__pycache__" not in name]
+    return [pytest.param(case, id=name_of(case), marks=marks_of(case)) for case in found]
 
 
-@pytest.mark.parametrize("case", cases("*/*/*"))
+def name_of(case):
+    return case.relative_to(CORPUS).as_posix()
+
+
+def marks_of(case):
+    is_missed = case.parent.name == "faulty" and case.stem in MISSED
+    needs_trials = case.parents[1].name == "learning" and name_of(case) not in QUICK_TRIALS
+    return [pytest.mark.xfail(strict=True)] * is_missed + [pytest.mark.slow] * needs_trials
+
+
+@pytest.mark.parametrize("case", cases("*/[fh]*/*"))
 def test_the_verdict(case):
     report, marks = scripts.run_case(case)
     expected = "located" if case.parent.name == "faulty" else "clean"
-    if marks and case.stem in MISSED:
-        expected = "missed"
     assert scripts.outcome(report, marks) == expected, scripts.describe(report)
     assert expected != "located" or scripts.is_on_time(report, case), report["findings"]
+    if report["verdict"] == "ok":
+        assert contradictions(report) == []
+
+
+def contradictions(report):
+    """What the tables would show above an "ok", and should not."""
+    course = json_file.decode(Course, report["course"]) if report["course"] else None
+    found = [track.label for track in tracks(course, 99) if track.trends] if course else []
+    found += [term["location"]["source"] for term in report["terms"] if not term["modules"]]
+    return found + [each["name"] for each in report["parameters"] if each["state"] == "starved"]
 
 
 def final_state(script):

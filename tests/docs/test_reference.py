@@ -12,7 +12,7 @@ import pytest
 
 import gradproof
 from gradproof import callbacks, nn, ops, testing
-from gradproof.report import json_file, learning, model
+from gradproof.report import dependence, json_file, learning, model
 
 ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "src" / "gradproof"
@@ -70,6 +70,7 @@ def test_the_report_has_the_keys_of_its_table():
         ("Parameters", [model.Parameter, model.ParameterState]),
         ("Terms", [model.Term]),
         ("Learning", [learning.Learning, learning.Curve]),
+        ("Dependence", [dependence.Dependence, dependence.DependenceMap]),
         ("Course", [model.Course, model.ModuleCourse]),
         ("Flow", [model.Flow]),
     ],

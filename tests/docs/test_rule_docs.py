@@ -17,22 +17,30 @@ def examples(name):
     return seeded + bad.replace("# <- here", f"# fault: {name}"), seeded + fixed
 
 
-def run(text):
-    return (process_groups if "init_process_group" in text else scripts).run_text(text)
+OPTIONS = {"not-learning": ["--trials"], "bad-trend": ["--guard"], "steps-stop": ["--guard"]}
+
+
+def run(name, text):
+    runner = process_groups if "init_process_group" in text else scripts
+    return runner.run_text(text, *OPTIONS.get(name, []))
 
 
 @pytest.mark.parametrize("name", RULES)
 def test_the_bad_example_is_found(name):
-    report, marks = run(examples(name)[0])
-    assert scripts.outcome(report, marks) == "located", scripts.describe(report)
-    (finding,) = scripts.alarms(report)
-    assert finding["message"] and finding["fix"] and finding["label"]
+    report, marks = run(name, examples(name)[0])
+    shown = [
+        each for each in report["findings"] if each["severity"] != "note" or each["needs_check"]
+    ]
+    assert shown, scripts.describe(report)
+    for finding in shown:
+        assert scripts.points_at(finding | {"severity": "warning"}, marks), scripts.describe(report)
+        assert finding["message"] and finding["label"]
 
 
 @pytest.mark.parametrize("name", RULES)
 def test_the_fix_is_clean(name):
-    report, _ = run(examples(name)[1])
-    assert report["status"] == "clean", scripts.describe(report)
+    report, _ = run(name, examples(name)[1])
+    assert report["verdict"] == "ok", scripts.describe(report)
 
 
 def test_the_page_is_up_to_date():

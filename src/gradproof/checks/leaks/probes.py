@@ -67,6 +67,12 @@ class Prober:
         origin = recognition.batching(main.slot)
         known = [1 - padding.axis] if padding else [origin.axis] if origin else [0, 1]
         known = [self._timing.batch_axis] if self._timing else known  # type: ignore[list-item]
+        if (
+            len(known) > 1
+            and len(shape) <= 3
+            and 1 in shape[: 2 if main.vocabulary else len(shape) - 1]
+        ):
+            return []  # a batch of one sequence
         sizes = shape if main.vocabulary else shape[:-1]
         fitting = [n for n in known if n is not None and n < len(sizes) and sizes[n] > 1]
         return [n for n in fitting if shape[n] in rows[:2] or (rows and rows[0] % shape[n] == 0)]
@@ -87,7 +93,9 @@ class Prober:
             one, others = (self._with_samples(axis, each) for each in (is_chosen, ~is_chosen))
             by_one, by_others = self._rows(one), self._rows(others)
             if not (by_one.any() or by_others.any()):
-                if node := crossing.end_of(self._replay, others):
+                if self._replay.is_unchanged(others) and (
+                    node := crossing.end_of(self._replay, others)
+                ):
                     self._add(Kind.IGNORED, "no prediction changes when the inputs do", node)
                 return True
             if not (by_one & by_others).any():

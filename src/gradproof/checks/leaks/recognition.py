@@ -162,7 +162,7 @@ def _counts(slot: Slot) -> bool:
             for parent in each.node.inputs
             if each.node.name not in optable.TEMPLATES and parent not in slots
         ]
-    return True
+    return any(each.node and each.node.name == "arange" for each in slots)
 
 
 def timings(candidates: list[Input], prediction: Prediction) -> Iterator[Timing]:

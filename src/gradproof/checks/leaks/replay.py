@@ -32,6 +32,10 @@ class Replay:
         """Which elements of the output change."""
         return differs(self.plain, self._output(inputs))
 
+    def is_unchanged(self, inputs: Inputs) -> bool:
+        """To the last bit, unlike what has only faded on its way."""
+        return torch.equal(self.plain, self._output(inputs))
+
     def spread(self, *variants: Inputs) -> Iterator[tuple[Node, list[Tensor]]]:
         """For each node, the elements of its first result that each variant changes."""
         runs = [self._run({}, {}), *(self._run(inputs, {}) for inputs in variants)]

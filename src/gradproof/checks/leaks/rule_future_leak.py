@@ -37,7 +37,7 @@ optimizer = torch.optim.Adam(nn.ModuleList([embed, body, head]).parameters())
 for _ in range(3):
     tokens = torch.randint(20, (4, 9))
     scores = head(body(embed(tokens))[0]).transpose(1, 2)
-    loss = F.cross_entropy(scores[..., :-1], tokens[:, 1:])
+    loss = F.cross_entropy(scores[:, :, :-1], tokens[:, 1:])
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

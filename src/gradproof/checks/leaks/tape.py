@@ -78,6 +78,7 @@ class Tape:
         self.written: dict[object, list[Node]] = {}  # by memory
         self.largest = 0  # result, in bytes
         self._slots: dict[object, Slot] = {}
+        self._weights: set[object] = set()  # their memory
         self._bytes = 0
 
     def add(self, call: Operation, site: Site) -> None:
@@ -90,6 +91,8 @@ class Tape:
         if len(self.nodes) > _MOST_NODES or self._bytes > _MOST_BYTES:
             raise Untapeable("a step has too many operations, or too much data")
         inputs = [self.slot(tensor) for tensor in tensors]
+        if is_write and any(self.slot(each).memory in self._weights for each in results):
+            return  # an update, which a replay must not repeat
         read = inputs[op.reads]
         parents = [slot.node for slot in inputs if slot.node]
         parents += [node for slot in inputs for node in self.written.get(slot.memory, ())[-1:]]
@@ -119,7 +122,8 @@ class Tape:
         return any(node and node.uses_weights for node in (slot.node, *writers))
 
     def _result(self, node: Node, result: Tensor) -> Slot:
-        slot = self._slots[_key(result)] = _slot(result, node)
+        known, slot = self._slots.get(key := _key(result)), _slot(result, node)
+        self._slots[key] = known if known and known.is_weight else slot  # as for its `.data`
         node.is_view = slot.memory in {each.memory for each in node.inputs} - {None}
         self.largest = max(self.largest, 0 if node.is_view else result.numel() * 4)
         if not (node.uses_weights and slot.is_float) and slot.memory is not None:
@@ -132,6 +136,9 @@ class Tape:
         if key not in self._slots:
             slot = self._slots[key] = _slot(tensor, None)
             slot.is_weight = isinstance(tensor, torch.nn.Parameter)
+            self._weights.update(
+                [slot.memory] if tensor.is_leaf and (slot.is_weight or tensor.requires_grad) else []
+            )
             slot.is_unseen = tensor.grad_fn is not None or slot.memory is None
             base = private.base_or_self(tensor).shape if slot.memory else ()
             slot.is_rows_of_more = len(base) == len(slot.shape) and base[:1] > slot.shape[:1]

@@ -20,6 +20,7 @@ from gradproof.checks.learning.records import (
 from gradproof.source.sites import Site
 
 FLAT = 0.9  # of the chance level
+_LARGE_UPDATE = 0.4  # over the weights; units of correct autoencoders get stuck at 0.05 to 0.25
 LARGE_INPUT = 30  # RMS
 REGRESSION = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
 
@@ -114,8 +115,14 @@ class Run:
         if update >= 1 and max(self.levels) >= 50 * self.levels[0]:
             return f"a step moves the weights by {update:.3g} times their size"
         # After tiny initial weights, the biases soon outweigh the signal at any rate.
-        if any(layer.initialised and 0 < layer.gain < 0.2 for layer in self.layers):
+        if update < _LARGE_UPDATE or any(
+            layer.initialised and 0 < layer.gain < 0.2 for layer in self.layers
+        ):
             return ""
+        return self.dying_units
+
+    @property
+    def dying_units(self) -> str:
         for layer in self.layers:
             if layer.stuck and layer.stuck[-1] - layer.stuck[0] >= 0.5:
                 what = "never switch" if layer.activation == "relu" else "are saturated"

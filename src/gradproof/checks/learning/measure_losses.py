@@ -81,6 +81,7 @@ class LossArguments(Check):
         producer = _behind(source, _KEEPS_VALUES)
         line.producer = producer.op if producer.in_graph else ""
         line.produced_at = None if self._in_container.get(producer.site, True) else producer.site
+        line.source = producer.site
         line.is_reduced = call.result.dim() == 0
         line.classes = prediction.shape[-1 if line.function == "kl_div" else 1 % prediction.dim()]
         softmax = _behind(source, _KEEPS_VALUES | {"log"})

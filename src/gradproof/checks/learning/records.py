@@ -124,6 +124,7 @@ class LossLine:
     leaves: int = 0
     producer: str = ""  # the operation that made the prediction, reshapes aside
     produced_at: Site | None = None  # None inside an nn.Sequential, where the line says nothing
+    source: Site | None = None  # the same, wherever it is
     classes: int = 0
     is_reduced: bool = True
     is_whole_loss: bool = False  # it was backpropagated with nothing but sums and factors after it

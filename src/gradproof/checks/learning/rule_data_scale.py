@@ -98,4 +98,4 @@ def _effect(run: Run, layer: Layer) -> str:
         return "the run diverges"
     if run.target_rms is None and run.levels and run.levels[0] >= 100:
         return f"the first loss is {run.levels[0]:,.0f} times chance"
-    return run.early_damage
+    return run.early_damage or run.dying_units

@@ -93,10 +93,13 @@ _WORDS = {
 
 
 def find(analysis: Analysis) -> Iterator[Claim]:
+    seen = set()  # one layer's output may go into several losses
     for line in analysis.trace.run_records[LossLines].values():
         for misuse, times in line.misuses.items():
             if times == line.calls or (misuse is Misuse.OUT_OF_REACH and 2 * times > line.calls):
-                yield _claim(analysis, line, misuse)
+                if (misuse, line.source) not in seen:
+                    seen.add((misuse, line.source))
+                    yield _claim(analysis, line, misuse)
 
 
 def _claim(analysis: Analysis, line: LossLine, misuse: Misuse) -> Claim:
