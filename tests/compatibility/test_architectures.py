@@ -1,6 +1,7 @@
 """Small random models from `transformers` train clean, to the same bits."""
 
 import pytest
+import scripts
 import torch
 from compatibility.harness import assert_clean, assert_invisible, fit
 
@@ -40,13 +41,13 @@ def tokens():
 
 
 def text():
-    ids, mask = tokens(), torch.ones(2, 8, dtype=torch.long)
-    mask[1, 6:] = 0
+    mask = (torch.arange(12) < torch.tensor([[12], [7], [9], [5]])).long()
+    ids = torch.randint(2, 32, (4, 12)) * mask
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
 def classified_text():
-    return text() | {"labels": torch.tensor([0, 1])}
+    return text() | {"labels": torch.tensor([0, 1, 1, 0])}
 
 
 def pixels():
@@ -128,15 +129,31 @@ def train(name):
     return fit(model, lambda _: model(**batch()).loss, torch.optim.AdamW(model.parameters()))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[] if name.startswith(QUICK) else [pytest.mark.slow])
-        for name in ARCHITECTURES
-    ],
-)
+NAMES = [
+    pytest.param(name, marks=[] if name.startswith(QUICK) else [pytest.mark.slow])
+    for name in ARCHITECTURES
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_it_trains_clean(name):
     report = assert_invisible(train, name)
     assert_clean(report)
     updated = [parameter for parameter in report.parameters if parameter.state == "updated"]
     assert len(updated) > len(report.parameters) / 2
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_no_leak_is_found_in_a_padded_batch_with_its_mask(name):
+    import transformers
+
+    getattr(transformers, name)  # once, and not in each fork
+    program = f"from compatibility.test_architectures import train\ntrain({name!r})"
+    report, _ = scripts.run_text(program, "--steps", "3")
+    shown = [
+        each for each in report["findings"] if each["severity"] != "note" or each["needs_check"]
+    ]
+    assert report["status"] == "clean", scripts.describe(report)
+    assert not [each for each in shown if "leak" in each["rule"] or each["rule"] == "ignored-input"]
+    if name.endswith(("CausalLM", "LMHeadModel")):
+        assert "no position sees its future" in report["dependence"]["shown"]

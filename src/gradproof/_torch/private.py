@@ -74,6 +74,7 @@ CLIP = _clip and (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 SCRIPT_CALLS = [
     (kind, "__call__") for kind in map(lookup, ("_C.ScriptFunction", "_C.ScriptMethod")) if kind
 ]
+FUNCTION_ENTRY = "_backward_cls"  # `Function.apply` reads it just before it turns gradients off
 CHECKPOINT_MODULE = "torch.utils.checkpoint"
 CHECKPOINT_CHECKS = "_allowed_determinism_checks_to_fns"  # each describes a saved tensor
 REENTRANT_CHECKPOINT = "CheckpointFunction"

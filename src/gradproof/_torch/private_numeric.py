@@ -12,8 +12,6 @@ from torch import Tensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-FUNCTION_ENTRY = "_backward_cls"  # `Function.apply` reads it just before it turns gradients off
-
 
 def run_node(node: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
     """Call a custom backward without the engine, which refuses to run in some forks."""

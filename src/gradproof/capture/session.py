@@ -12,6 +12,7 @@ from gradproof._torch import private, readings
 from gradproof.capture.backward import failures
 from gradproof.capture.check import Check, Hook
 from gradproof.capture.hooks import cuda_graphs, mixed_precision, stand_ins, wrappers
+from gradproof.capture.hooks.aliases import Aliases
 from gradproof.capture.hooks.asleep import WhileAsleep
 from gradproof.capture.hooks.compiled import Compiled
 from gradproof.capture.hooks.context import Context, Options
@@ -57,6 +58,7 @@ class Session:
             *mixed_precision.patches(context, steps),
             Recomputation(context),
             *replicas.patches(),
+            *Aliases(context, self.derivatives).patches(),
         ]
         self._compiled = Compiled(context, options.eager)
         self._lasting: list[Hook] = [self._compiled, *cuda_graphs.patches(context)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ _SARIF_SCHEMA = (
 )
 _ESCAPES = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY_ESCAPES = _ESCAPES | str.maketrans({":": "%3A", ",": "%2C"})
+_BRACES = str.maketrans({"{": "{{", "}": "}}"})
+_MOST_ANNOTATIONS = 10  # of each level, in one step
 _LONGEST_MESSAGE = 4000  # GitHub drops what comes after 4,096 characters
 
 Json = dict[str, Any]
@@ -41,20 +44,25 @@ def _summary(report: Report) -> Summary:
 def github(report: Report, root: str, verbose: bool, summary: Summary | None = None) -> str:
     """One workflow command for each finding, and for whatever else the reader should know."""
     report = shorten(report, _checkout(root))
-    commands = []
+    # GitHub keeps the first ten of each level, so the whole run comes first.
+    commands: list[tuple[str, list[str], Json]] = [
+        ("notice" if level == "note" else level, text.split("\n"), {"title": "gradproof"})
+        for level, text in (summary or _summary(report)).notifications
+    ]
+    whole = len(commands) - sum(level == "notice" for level, _, _ in commands)
     for finding in wording.listed(report, verbose):
         span = finding.location
         where: Json = {"file": span.file, "line": span.line, "endLine": span.end_line}
-        if span.line == span.end_line:  # GitHub refuses columns on a span of several lines
+        if (file := _real_file(span.file)) != span.file:  # a cell's lines are not the file's
+            where = {"file": file}
+        elif span.line == span.end_line:  # GitHub refuses columns on a span of several lines
             where |= {"col": span.column, "endColumn": span.end_column}
         lines = [f"{span}: {finding.message}", *_explanation(finding, report)]
         lines += [f"{ln.sign} {ln.text}" for hunk in diff(finding.edits) for ln in hunk.lines]
         level: str = finding.severity if finding.fails else "notice"
-        commands.append(_command(level, lines, title=f"gradproof ({finding.rule})", **where))
-    for level, text in (summary or _summary(report)).notifications:
-        level = "notice" if level == "note" else level
-        commands.append(_command(level, text.split("\n"), title="gradproof"))
-    return "".join(commands)
+        commands.insert(whole, (level, lines, {"title": f"gradproof ({finding.rule})", **where}))
+        whole += 1
+    return "".join(_within_limits(commands))
 
 
 def sarif(
@@ -95,6 +103,25 @@ def sarif(
     }
     log = {"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}
     return json.dumps(log, indent=2) + "\n"
+
+
+def _within_limits(commands: list[tuple[str, list[str], Json]]) -> Iterator[str]:
+    """The last of a level that has too many lists the rest."""
+    left = Counter(level for level, _, _ in commands)
+    rest: dict[str, list[str]] = {}
+    shown: Counter[str] = Counter()
+    for level, lines, properties in commands:
+        shown[level] += 1
+        if shown[level] < _MOST_ANNOTATIONS or left[level] == _MOST_ANNOTATIONS:
+            yield _command(level, lines, **properties)
+        else:
+            rest.setdefault(level, []).append(lines[0])
+    for level, lines in rest.items():
+        yield _command(level, [f"and {len(lines)} more:", *lines], title="gradproof")
+
+
+def _real_file(file: str) -> str:
+    return re.sub(r"(?<=\.ipynb):cell \d+$", "", file)
 
 
 def _checkout(root: str) -> str:
@@ -179,8 +206,8 @@ def _result(finding: Finding, report: Report, fingerprint: str) -> Json:
 
 
 def _message(text: str) -> Json:
-    """Even plain SARIF text reads `[words](target)` as a link."""
-    return {"text": _abridged(text.split("\n")).replace("](", "\\](")}
+    """Even plain SARIF text reads `[words](target)` as a link, and `{0}` as a placeholder."""
+    return {"text": _abridged(text.split("\n")).replace("](", "\\](").translate(_BRACES)}
 
 
 def _location(location: Location) -> Json:
@@ -189,7 +216,7 @@ def _location(location: Location) -> Json:
 
 
 def _artifact(file: str) -> Json:
-    path = pure_path(file)
+    path = pure_path(file := _real_file(file))
     if path.is_absolute():
         return {"uri": path.as_uri()}
     return {"uri": quote(file, errors="surrogateescape"), "uriBaseId": "%SRCROOT%"}

@@ -196,6 +196,7 @@ class Optimizer:
     is_linear: bool = False  # plain SGD: applying two gradients is applying their sum
     in_backward: bool = False  # it steps from a hook, as each gradient is ready
     is_alive: bool = True
+    package: str = ""  # that defines its class
     ranks: int = 1  # among which its leaves may be sharded
     replaces: bool = False  # its line had made another, which has stepped
     stepped_at: Site | None = None  # the line of its latest step

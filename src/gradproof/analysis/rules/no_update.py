@@ -12,8 +12,7 @@ Bad:
 import torch
 
 model = torch.nn.Linear(4, 1)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 3))
+optimizer = torch.optim.SGD(model.parameters(), lr=1 // 10)
 for _ in range(5):
     optimizer.zero_grad()
     model(torch.randn(8, 4)).square().mean().backward()
@@ -26,18 +25,16 @@ Fixed:
 import torch
 
 model = torch.nn.Linear(4, 1)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 3))
+optimizer = torch.optim.SGD(model.parameters(), lr=1 / 10)
 for _ in range(5):
     optimizer.zero_grad()
     model(torch.randn(8, 4)).square().mean().backward()
     optimizer.step()
-    warm_up.step()
 ```
 
 Deliberate: a warm-up from 0, a schedule that ends at 0, one group at rate 0, and the few steps that
-a scaler skips. These are notes: a gradient that has vanished, parameters that are frozen in
-mid-run, and ones that move although they were "frozen" by `module.requires_grad = False` or by
+a scaler skips. A gradient that has vanished, and parameters that are frozen in
+mid-run, give the verdict `check`. It is a note if parameters move although they were "frozen" by `module.requires_grad = False` or by
 zeroing rows of their gradient under weight decay.
 """
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 import torch
@@ -28,6 +29,15 @@ class Cuts:
         self._sites = sites
         self.function_depth = 0  # inside `autograd.Function.forward`, where nothing is live
         self.region: Cut | None = None  # the first cut since gradients were last on
+
+    @contextmanager
+    def inside_function(self) -> Iterator[None]:
+        """While a custom Function's forward runs."""
+        self.function_depth, self.region = self.function_depth + 1, None
+        try:
+            yield
+        finally:
+            self.function_depth, self.region = self.function_depth - 1, None
 
     def switched(self, enabled: bool, caller: FrameType) -> None:
         """Gradients were turned on or off."""

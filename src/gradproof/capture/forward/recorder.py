@@ -89,6 +89,7 @@ class Recorder:
         # The latest gather or sum in a custom Function: when, its group, and the state of a sum.
         self.inner_collective: tuple[int, Any, object] = 0, None, None
         self.awaited: dict[Leaf, Callable[[FrameType], None]] = {}  # told of a use in a graph
+        self.record_alias: Callable[[torch.Tensor, type], bool] = lambda *_: False
         self.on_live: Callable[[Value, torch.Tensor], None] | None = None
 
     def look_away(self, note: str) -> None:
@@ -165,6 +166,8 @@ class Recorder:
         function = private.custom_function(node)
         if function is None or private.is_compiled(node):
             return self.registry.adopt(tensor, site, old.cuts)
+        if self.record_alias(tensor, function):
+            return self.registry.entries[id(tensor)].value
         note = f"the backward of {function.__name__}: its alias of `apply` is older than the watch"
         self.trace.unobserved[note] = None
         return self.registry.adopt(tensor, site)  # what its forward cut, its backward makes up for

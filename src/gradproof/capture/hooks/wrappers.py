@@ -111,13 +111,8 @@ def _function_apply(derivatives: Derivatives, context: Context, outer: Any) -> A
         recorder = context.recorder
         frame = recorder.sites.caller(sys._getframe(1), torch.autograd.Function.apply)
         call = context.safely(recorder.begin, custom_functions.APPLY, args, kwargs, frame)
-        recorder.cuts.function_depth += 1
-        recorder.cuts.region = None
-        try:
+        with recorder.cuts.inside_function():
             result = original(*args, **kwargs)
-        finally:
-            recorder.cuts.function_depth -= 1
-            recorder.cuts.region = None
         if call is not None:
             context.safely(custom_functions.applied, recorder, call, cls, result)
             context.safely(gathers.applied, context, call, result)

@@ -95,6 +95,7 @@ class StepLog:
         record = Optimizer(
             kind.__name__, is_builtin, site if made_here else None, self._trace.tick()
         )
+        record.package = kind.__module__.partition(".")[0]
         record.ranks = torch.distributed.get_world_size() if _is_distributed() else 1
         self._trace.optimizers.append(record)
         weakref.finalize(optimizer, setattr, record, "is_alive", False).atexit = False

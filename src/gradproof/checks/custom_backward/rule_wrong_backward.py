@@ -88,7 +88,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
     for arguments in by_function.values():
         # If the gradient of one argument is a surrogate, the others follow from that surrogate.
         found = min(arguments, key=lambda d: (not d.mismatch.is_flat, d.mismatch.is_absent))
-        yield _claim(found, _excuse(found))
+        yield _claim(found, _excuse(found) or _serves_own_optimizer(analysis, found))
     for recomputed in analysis.trace.recomputations.values():
         if recomputed.difference > _TOLERANCE:
             yield Claim(
@@ -156,6 +156,13 @@ def _excuse(found: Derivative) -> str:
     if _is_installed(found) and not mismatch.is_smooth:
         return "its forward has kinks or jumps, so the library's backward may be a surrogate"
     return ""
+
+
+def _serves_own_optimizer(analysis: Analysis, found: Derivative) -> str:
+    """As GPyTorch's natural gradients do."""
+    folders = found.backward[0].file.replace("\\", "/").split("/")
+    is_own = _is_installed(found) and any(each.package in folders for each in analysis.stepped)
+    return "the library's own optimizer steps by it, as with natural gradients" * is_own
 
 
 def _is_installed(found: Derivative) -> bool:

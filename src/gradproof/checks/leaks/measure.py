@@ -83,7 +83,7 @@ class Leaks(Check):
         self._end()
         is_abrupt = self.trace.cut_short and self.trace.steps < (self.context.options.steps or 0)
         if self._taped is None or is_abrupt:
-            if self._obstacle:
+            if self._obstacle and self._passes:
                 self._skip(self._obstacle)
             return None
         (tape, step), self._taped = self._taped, None

@@ -53,7 +53,7 @@ from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import at, inside_library
 from gradproof.checks.leaks.records import Kind, Probes
 
-TRAITS = Traits(order=230)
+TRAITS = Traits(order=106)
 
 
 def find(analysis: Analysis) -> Iterator[Claim]:

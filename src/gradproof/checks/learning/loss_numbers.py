@@ -87,7 +87,10 @@ def _distributions(
     if (weights := call.kwargs.get("weight")) is not None:
         counts = counts * weights.detach()
     shares = seen.mean_with(counts)
-    return numbers | {"chance": _entropy(shares / shares.sum()).sum()}
+    # A few labels out of a large vocabulary say nothing of how they are spread.
+    is_sparse = seen.total.sum() < 3 * (shares > 0).sum()
+    entropy = _entropy(shares / shares.sum()).sum()
+    return numbers | {"chance": entropy.masked_fill(is_sparse, math.log(len(counts)))}
 
 
 def _elementwise(call: Operation, target: torch.Tensor, producer: str, seen: Targets) -> Numbers:

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 3))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for _ in range(10):
+for _ in range(5):
     x, y = torch.randn(32, 4), torch.randint(3, (32,))
     optimizer.zero_grad()
     F.cross_entropy(model(x), y).backward()
@@ -32,7 +32,7 @@ from torch.nn import functional as F
 
 model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 3))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for _ in range(10):
+for _ in range(5):
     x, y = torch.randn(32, 4), torch.randint(3, (32,))
     optimizer.zero_grad()
     F.cross_entropy(model(x), y).backward()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from gradproof._torch import private, private_numeric, trees
+from gradproof._torch import private, trees
 from gradproof._torch.patches import Patch
 from gradproof.numeric.errors import call_theirs
 
@@ -69,7 +69,7 @@ class Functions:
             found = (outer or type.__getattribute__)(cls, name)
             if threading.get_ident() != self._thread:
                 return found
-            if name == private_numeric.FUNCTION_ENTRY and issubclass(cls, Function):
+            if name == private.FUNCTION_ENTRY and issubclass(cls, Function):
                 self._callers_grad_mode = None if self._is_expected else torch.is_grad_enabled()
                 self._is_expected = False
             elif name == "forward" and self._callers_grad_mode is not None:

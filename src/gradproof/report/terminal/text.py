@@ -60,7 +60,9 @@ def concise(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> I
     for finding in wording.listed(report, verbose):
         where = screen.text(f"{finding.location}: ", "bold")
         onset = f" ({onset})" if (onset := wording.onset(finding)) else ""
-        yield where + _title(finding, screen) + screen.text(finding.message + onset)
+        cause = f": {finding.label}" if finding.label else ""
+        words = "; ".join([finding.message + onset + cause, *wording.fix_lines(finding)[:1]])
+        yield where + _title(finding, screen) + screen.text(words)
     report = module_groups.with_readable_names(report)
     # These lines don't start with a location, or an editor would list them as problems.
     yield from (screen.text(f"loss: {line}") for line in terms.sentences(report))
