@@ -1,5 +1,7 @@
 """The training loops whose cost is measured. Each builder returns a function that takes a step."""
 
+import random
+
 import torch
 from torch import nn
 
@@ -48,6 +50,20 @@ def lstm(device, length=50):
         for frame in frames:
             state = cell(frame, state)
         return state[0].square().mean()
+
+    return stepper(cell, loss)
+
+
+def trees(device):
+    cell, leaves = nn.Linear(64, 32).to(device), torch.randn(24, 16, 32).to(device)
+    choices = random.Random(0)
+
+    def loss():
+        nodes = list(leaves)
+        while len(nodes) > 1:
+            at = choices.randrange(len(nodes) - 1)
+            nodes[at : at + 2] = [cell(torch.cat(nodes[at : at + 2], 1)).tanh()]
+        return nodes[0].square().mean()
 
     return stepper(cell, loss)
 
@@ -102,6 +118,7 @@ WORKS = {
     "LSTMCell, 32 wide, 50 steps, batch 16": lstm,
     "Rollout of 2,048 moves, then 8 updates": rollouts,
     "ODE solver, 40 Runge-Kutta steps, batch 8": solver,
+    "Recursive network, a new tree of 24 leaves on every step": trees,
 }
 LARGE_WORKS = {
     "GPT-2 124M, batch 16 x 1024, bfloat16": lambda device: gpt2(device, (16, 1024), True)

@@ -79,6 +79,12 @@ class Guard(Watcher):
             self._context.safely(self._lookout.last_look, error)
         super().stop(None if isinstance(error, FailFast) else error)
 
+    @property
+    def progress(self) -> object:
+        """Changes whenever `so_far` has a new sample or a new finding."""
+        findings = self._chronicle.findings
+        return next(reversed(self._trace.course), 0), len(findings), self._chronicle.first is None
+
     def so_far(self) -> Report | None:
         """What has been judged, with no wait for the device. None during the first steps."""
         if self._chronicle.first is None:

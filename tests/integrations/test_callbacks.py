@@ -35,7 +35,7 @@ def is_watched():
     return bool(torch.overrides._get_current_function_mode_stack())
 
 
-def lightning_fit(net, callback, data, folder):
+def lightning_fit(net, callback, data, folder, logs=False):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -47,18 +47,26 @@ def lightning_fit(net, callback, data, folder):
 
     module = Module()
     module.net = net
-    quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    quiet = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     trainer = lightning.Trainer(
-        max_epochs=1, accelerator="cpu", callbacks=callback, **dict.fromkeys(quiet, False)
+        max_epochs=1,
+        accelerator="cpu",
+        callbacks=callback,
+        logger=logs,
+        **dict.fromkeys(quiet, False),
     )
     trainer.fit(module, torch.utils.data.DataLoader(data, batch_size=4))
 
 
-def transformers_fit(net, callback, data, folder):
+def transformers_fit(net, callback, data, folder, logs=False):
     import transformers
 
     arguments = transformers.TrainingArguments(
-        folder, per_device_train_batch_size=4, num_train_epochs=1, use_cpu=True, report_to=[]
+        folder,
+        per_device_train_batch_size=4,
+        num_train_epochs=1,
+        use_cpu=True,
+        report_to=["tensorboard"] * logs,
     )
     transformers.Trainer(net, arguments, train_dataset=data, callbacks=callback).train()
 
@@ -146,3 +154,30 @@ def test_lightning_under_its_other_name():
     )
     result = fresh("-c", program)
     assert result.code == 0, result.err
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "transformers"])
+def test_a_guard_writes_to_the_trainers_tensorboard(trainer, tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.chdir(tmp_path)
+    net, data = Net("cut"), [{"x": row} for row in torch.randn(160, 3)]
+    if trainer == "lightning":
+        lightning_fit(net, [callbacks.LightningCallback(guard=True)], data, tmp_path, logs=True)
+    else:
+        transformers_fit(
+            net, [callbacks.TransformersCallback(guard=True)], data, tmp_path, logs=True
+        )
+    (file,) = tmp_path.rglob("events.out.tfevents.*")
+    events = EventAccumulator(str(file)).Reload()
+    scalars = {
+        tag.partition("gradproof/")[2]: events.Scalars(tag) for tag in events.Tags()["scalars"]
+    }
+    for kind in ("gradient_norm", "update_ratio"):
+        (points,) = [
+            each for tag, each in scalars.items() if tag.startswith(kind) and "head" in tag
+        ]
+        assert len(points) >= 2 and all(point.value > 0 for point in points)
+    assert scalars["findings"][-1].value == 1
+    (text,) = [events.Tensors(tag) for tag in events.Tags()["tensors"] if "gradproof/report" in tag]
+    assert len(text) == 1 and b"graph-cut" in text[0].tensor_proto.string_val[0]

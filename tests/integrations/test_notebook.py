@@ -121,3 +121,8 @@ def test_numeric_results_display_as_html(cell):
     ]:
         (result,) = cell(f"gradproof.{call}").values
         assert verdict in result["text/html"] and result["text/plain"].startswith(verdict)
+
+
+def test_a_guarded_cell_is_checked_to_its_end(cell):
+    (report,) = cell("%%gradproof --guard\n" + FIXED).shown
+    assert "64 steps watched" in report["text/plain"]

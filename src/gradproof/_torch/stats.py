@@ -94,10 +94,11 @@ def norms(tensors: Sequence[torch.Tensor | None]) -> list[Any]:
     for alike, dtype in ((wide, None), (narrow, torch.float32)):
         for index, norm in zip(alike, private.norms(list(alike.values()), dtype), strict=True):
             found[index] = norm
-    on_host = [index for index, values in wide.items() if values.is_cpu]
-    if on_host and not math.isfinite(sum(torch.stack([found[n] for n in on_host]).tolist())):
-        for index in on_host:  # the squares of finite numbers above 1e19 overflow
-            found[index] = torch.linalg.vector_norm(wide[index], dtype=torch.float64)
+    if wide and all(values.is_cpu and readings.is_prompt(values) for values in wide.values()):
+        for index, norm in zip(wide, torch.stack([found[n] for n in wide]).tolist(), strict=True):
+            if norm == math.inf:  # the squares of finite numbers above 1e19 overflow
+                norm = torch.linalg.vector_norm(wide[index], dtype=torch.float64).item()
+            found[index] = norm
     return found
 
 

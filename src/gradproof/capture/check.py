@@ -19,7 +19,15 @@ if TYPE_CHECKING:
     from gradproof.capture.hooks.context import Context
     from gradproof.capture.state.steps import RunningStep
 
-HOOKS = ("before_backward", "after_backward", "before_step", "after_step", "before_stop", "finish")
+HOOKS = (
+    "grad_switched",
+    "before_backward",
+    "after_backward",
+    "before_step",
+    "after_step",
+    "before_stop",
+    "finish",
+)
 
 
 class Hook(Protocol):
@@ -85,6 +93,9 @@ class Check:
 
     def write(self, call: Operation) -> None:
         """An operation is about to change a tensor in place. Only in recorded steps."""
+
+    def grad_switched(self, is_on: bool, frame: FrameType) -> None:
+        """Code outside PyTorch has turned gradients off; or on again, while checks are listening."""
 
     def before_backward(self, call: BackwardCall) -> None:
         """The graph is still whole."""

@@ -8,6 +8,7 @@ from functools import partial
 
 from gradproof import config
 from gradproof.guardian import Guard, print_news, print_safely
+from gradproof.integrations import metrics
 from gradproof.report import Finding, Report, formats
 from gradproof.report.terminal.screen import Screen
 from gradproof.report.wording import without_traceback
@@ -22,7 +23,8 @@ class FirstSteps:
 
         `steps` defaults to the project's setting, or 10. With `raise_for_findings`, an error or
         a warning ends the run with `GradientError`. With `guard`, the rest of the run is guarded as
-        by `gradproof.guard`, and the report comes at its end.
+        by `gradproof.guard`, and the report comes at its end. Gradient norms, update ratios and
+        findings then also go to the trainer's loggers.
         """
         if steps is not None and (type(steps) is not int or steps < 1):
             raise ValueError(f"steps: expected a whole number of at least 1, got {steps!r}")
@@ -32,6 +34,7 @@ class FirstSteps:
         self._guards = guard
         self._prints = True
         self._watcher: Watcher | None = None
+        self._logged: tuple[object, str] = None, ""
         self.report: Report | None = None
 
     def _start(self, is_main_process: bool) -> None:
@@ -61,6 +64,16 @@ class FirstSteps:
         """Stop watching now, and report. `error` is the exception that ended the run, if any."""
         if self._watcher is not None:
             self._watcher.stop(error)
+
+    def _to_log(self) -> tuple[dict[str, float], str]:
+        """Under a guard: the numbers if there are new ones, and the findings if they are new."""
+        guard = self._watcher
+        if not (isinstance(guard, Guard) and self._prints) or guard.progress == self._logged[0]:
+            return {}, ""
+        if (report := guard.so_far()) is None:
+            return {}, ""
+        before, self._logged = self._logged[1], (guard.progress, metrics.findings_text(report))
+        return metrics.scalars(report), self._logged[1] * (self._logged[1] != before)
 
     def _enforce(self) -> None:
         """Called between steps, where the trainer is ready for an exception."""

@@ -21,7 +21,12 @@ class LightningCallback(FirstSteps, Callback):
     def on_train_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         self._start(trainer.is_global_zero)
 
-    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        scalars, text = self._to_log()
+        for logger in trainer.loggers if scalars else ():
+            logger.log_metrics(scalars, step=trainer.global_step)
+            if text and hasattr(writer := getattr(logger, "experiment", None), "add_text"):
+                writer.add_text("gradproof/report", text, trainer.global_step)  # type: ignore[union-attr]
         self._enforce()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:

@@ -14,11 +14,17 @@ from IPython.display import display
 
 from gradproof import config
 from gradproof.cli.arguments import add_rule_flags, positive
+from gradproof.guardian import Guard
 from gradproof.report.wording import without_traceback
 from gradproof.watcher import Options, Watcher
 
 __all__ = ["load_ipython_extension"]
 
+_NOT_IN_A_CELL = [
+    ("--trials --prove", "runs the whole program again"),
+    ("--terms --eager --fail-fast", "could change what the cell computes"),
+    ("-o --output-file --output-format --baseline --exit-zero", "is for a run with an exit code"),
+]
 _TIME_MAGIC = re.compile(r"\s*%%time\b(.*)\n")
 
 
@@ -46,9 +52,10 @@ def load_ipython_extension(shell: Any) -> None:
     def gradproof(line: str, cell: str) -> Any:
         """Run the cell, watch its gradients, and display the report.
 
-        %%gradproof [--steps N] [--select RULES] [--ignore RULES] [--report NAME]
+        %%gradproof [--steps N] [--guard] [--select RULES] [--ignore RULES] [--report NAME]
 
         With --steps, watching ends after N optimizer steps and the cell runs on at full speed.
+        With --guard, the rest of the cell is checked cheaply.
         With --report, the report is also kept in the variable NAME.
         """
         options = _parse(line)
@@ -67,7 +74,8 @@ def load_ipython_extension(shell: Any) -> None:
             display(report)
 
         __tracebackhide__ = True
-        with Watcher(Options(options.steps or settings.steps, settings), on_report=show):
+        kind = Guard if options.guard else Watcher
+        with kind(Options(options.steps or settings.steps, settings), on_report=show):
             if not timing:
                 return code.run(shell)
             # Given the body as text, %%time would compile it with no source to point at.
@@ -80,9 +88,16 @@ def load_ipython_extension(shell: Any) -> None:
 def _parse(line: str) -> argparse.Namespace:
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--steps", type=positive)
+    parser.add_argument("--guard", action="store_true")
     parser.add_argument("--report")
     add_rule_flags(parser)
-    options = parser.parse_args(line.partition("#")[0].split())
+    words = line.partition("#")[0].split()
+    for flag in (word.partition("=")[0] for word in words):
+        if reason := next((why for flags, why in _NOT_IN_A_CELL if flag in flags.split()), None):
+            parser.error(f"{flag} {reason}; use `gradproof run {flag} NOTEBOOK.ipynb`")
+    if {"--fix", "--diff", "--keep-going"} & set(words):
+        parser.error("a cell is never edited or stopped: drop --fix, --diff and --keep-going")
+    options = parser.parse_args(words)
     if options.report is not None and not options.report.isidentifier():
         parser.error(f"--report: {options.report!r} is not a variable name")
     return options

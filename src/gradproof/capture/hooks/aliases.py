@@ -28,6 +28,7 @@ from gradproof.capture.hooks.context import Context
 from gradproof.capture.hooks.derivatives import Derivatives
 
 __tracebackhide__ = True  # pytest leaves these frames out
+_OUR_CALLERS = ("gradproof.capture.", "gradproof.numeric.")
 
 
 class _Pending(NamedTuple):
@@ -56,7 +57,7 @@ class Aliases(threading.local):
         def lookup(cls: type, name: str) -> Any:
             found = (outer or type.__getattribute__)(cls, name)
             if name == private.FUNCTION_ENTRY:
-                is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("gradproof.")
+                is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith(_OUR_CALLERS)
                 is_seen = not (is_ours or is_compiling()) and self._context.is_recording()
                 self._is_entering = is_seen and torch.is_grad_enabled()
             elif name == "forward" and self._is_entering:

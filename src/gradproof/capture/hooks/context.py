@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -67,6 +68,7 @@ class Context:
         self.asleep = False  # under a guard: the hooks stay, and no operation is recorded
         self.is_listening = False  # nothing is recorded, but checks are told of operations
         self.lookout: Lookout | None = None  # under a guard
+        self.switched_at: deque[object] = deque(maxlen=8)  # the latest `no_grad`s that checks know
         self.threads: set[int] = set()  # those whose operations are seen
         self.mode = TorchFunctionMode()
         self.patches: list[Hook] = []

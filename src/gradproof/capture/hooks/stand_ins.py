@@ -88,11 +88,25 @@ def _set_on_module(
 
 def _switched(context: Context, frame: FrameType, _: None, switch: Any, mode: bool) -> None:
     context.recorder.cuts.switched(mode, context.recorder.sites.caller(frame))
+    _tell_checks(context, mode, frame)
+
+
+def _tell_checks(context: Context, is_on: bool, frame: FrameType) -> None:
+    """Once for each line between two backward passes, and not of PyTorch's own."""
+    if is_on and not context.is_listening:
+        return
+    while frame.f_back and frame.f_code.co_name in ("__enter__", "__exit__", "decorate_context"):
+        frame = frame.f_back
+    line = id(frame.f_code), frame.f_lasti, context.trace.last_backward
+    if line not in context.switched_at and not frame.f_code.co_filename.startswith(private.FOLDER):
+        context.switched_at.append(line)
+        context.checks.call("grad_switched", is_on, frame)
 
 
 def _entered_inference(context: Context, frame: FrameType, _: None, switch: Any) -> None:
     if not switch.mode:
         return
+    _tell_checks(context, False, frame)
     sites = context.recorder.sites
     context.trace.inference_entered = sites.at(frame)
     if not sites.is_user(frame):  # a decorator, whose place is the first line of its function

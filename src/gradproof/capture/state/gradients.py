@@ -48,8 +48,12 @@ class GradientLog:
 
     def arrived(self, leaf: Leaf, gradient: torch.Tensor | None) -> None:
         """Measure a gradient that will be gone from `.grad` by the end of the pass."""
-        (norm,) = stats.norms([gradient])
-        self.arrivals[leaf] = norm if isinstance(norm, torch.Tensor) else None
+        values = None if gradient is None else stats.plain(gradient)
+        self.arrivals[leaf] = (
+            None
+            if values is None
+            else values.norm(dtype=torch.promote_types(values.dtype, torch.float32))
+        )
 
     def before_backward(self, leaves: list[Leaf]) -> None:
         self._readings.later(partial(self.ledger.found, leaves), stats.norms(self.grads(leaves)))

@@ -12,6 +12,8 @@ from gradproof.checks.leaks.tape import Node
 from gradproof.trace import optable
 
 _RESHAPES = frozenset({"view", "reshape", "view_as", "reshape_as", "unflatten"})
+_PAIRS = ("matmul", "bmm", "baddbmm", "einsum")
+_MASKS = ("masked_fill", "where", "add")
 # These may hide a change in some elements, and never move it.
 _IN_PLACE_ONLY = optable.ACTIVATIONS | {"dropout"}
 
@@ -56,7 +58,18 @@ def beyond(replay: Replay, inputs: Inputs, share: float) -> Node:
         inherits = node.name in _IN_PLACE_ONLY and covered and not wide.isdisjoint(node.parents)
         if inherits or covered > share:
             wide.add(node)
-    return _start(replay, wide)
+    return _mask_of(replay, _start(replay, wide))
+
+
+def _mask_of(replay: Replay, scores: Node) -> Node:
+    """Attention scores pair all positions. What should part them is the mask, or the softmax."""
+    chain = [scores]
+    for node in replay.nodes[replay.nodes.index(scores) :] if scores.name in _PAIRS else ():
+        if chain[-1] in node.parents and node.outputs[0].shape == scores.outputs[0].shape:
+            if node.name == "softmax":
+                return next((each for each in chain[::-1] if each.name in _MASKS), node)
+            chain.append(node)
+    return scores
 
 
 def end_of(replay: Replay, inputs: Inputs) -> Node | None:

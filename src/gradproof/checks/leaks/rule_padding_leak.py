@@ -70,7 +70,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
                 "padding changes the predictions",
                 f"{place.op} reads the padded positions",
             )
-            is_shown = "attention" in place.op
+            is_shown = "attention" in place.op or place.op in ("softmax", "masked_fill")
             fix = (
                 "pass a mask that hides them"
                 if is_shown

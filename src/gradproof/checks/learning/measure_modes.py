@@ -53,8 +53,6 @@ class TrainingInEvalMode(Check):
 
     def patches(self) -> Iterable[Hook]:
         yield noting(self, nn.Module, "train", TrainingInEvalMode._switched)
-        yield noting(self, torch.set_grad_enabled, "__init__", TrainingInEvalMode._grad_switched)
-        yield noting(self, torch.inference_mode, "__enter__", TrainingInEvalMode._grad_switched)
 
     def _switched(self, frame: FrameType, _: Any, module: nn.Module, mode: bool = True) -> None:
         if type(module).__hash__ is None:
@@ -68,20 +66,19 @@ class TrainingInEvalMode(Check):
             found.was_measured = not torch.is_grad_enabled()
             self._switches[module] = _Switch(found, frame.f_code)
 
-    def _grad_switched(self, frame: FrameType, *_: Any, **__: Any) -> None:
-        if self._switches and not torch.is_grad_enabled():
-            for switch in self._switches.values():
-                switch.found.was_measured |= not switch.at_backward and _is_programs(frame)
+    def grad_switched(self, is_on: bool, frame: FrameType) -> None:
+        for switch in self._switches.values() if self._switches and not is_on else ():
+            switch.found.was_measured |= not switch.at_backward
 
     def before_backward(self, call: BackwardCall) -> None:
-        for switch in self._switches.values() if call.accumulates else ():
+        for switch in self._switches.values() if self._switches and call.accumulates else ():
             if not switch.at_backward:
                 stack = (frame.f_code for frame in frames(sys._getframe()))
                 switch.found.has_returned = switch.caller not in stack
             switch.at_backward += 1
 
     def before_step(self, step: RunningStep) -> None:
-        for module, switch in list(self._switches.items()):
+        for module, switch in list(self._switches.items()) if self._switches else ():
             if switch.at_backward and switch.steps < 8:
                 switch.steps += 1
                 if switch.steps > 1 and self._is_trained(module, switch.found, step):
@@ -123,16 +120,6 @@ def _is_within_train(frame: FrameType) -> bool:
     )
 
 
-def _is_programs(frame: FrameType) -> bool:
-    """Is it a `no_grad` of the program's or a library's, and not one within PyTorch's own code?"""
-    for outer in frames(frame):
-        if not outer.f_code.co_filename.startswith(private.FOLDER):
-            return True
-        if outer.f_code.co_name not in ("__enter__", "decorate_context"):
-            return False
-    return False
-
-
 def _has_dropout(layer: nn.Module) -> bool:
     if isinstance(layer, nn.modules.dropout._DropoutNd):
         return layer.p > 0
@@ -166,19 +153,18 @@ class NoisyMeasurements(Check):
 
     def patches(self) -> Iterable[Hook]:
         yield noting(self, nn.Module, "train", NoisyMeasurements._switched)
-        yield noting(self, torch.set_grad_enabled, "__init__", NoisyMeasurements._grad_switched)
-        yield noting(self, torch.inference_mode, "__enter__", NoisyMeasurements._grad_switched)
 
     def _switched(self, frame: FrameType, _: Any, module: nn.Module, mode: bool = True) -> None:
         if frame.f_code is not _TRAIN:
             is_odd = mode and not torch.is_grad_enabled()
             self._switched_on = self.context.recorder.sites.deep(frame) if is_odd else None
 
-    def _grad_switched(self, frame: FrameType, *_: Any, **__: Any) -> None:
-        if self.context.asleep and not torch.is_grad_enabled() and _is_programs(frame):
-            sites = self.context.recorder.sites
-            line = next((each for each in frames(frame) if sites.is_user(each)), frame)
-            self._entries[key := (line.f_code, line.f_lasti)] += 1
+    def grad_switched(self, is_on: bool, frame: FrameType) -> None:
+        if is_on:
+            if not self.context.checks.by_operation[""]:  # no check is following every operation
+                self.context.stop_listening()
+        elif self.context.asleep:
+            self._entries[key := (id(frame.f_code), frame.f_lasti)] += 1
             if self._entries[key].bit_count() == 1 and not private.in_backward():
                 self.context.listen()
 
