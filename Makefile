@@ -1,7 +1,9 @@
 PYTHON ?= python3
+# Each test that starts Python would otherwise compile torch and gradproof again.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint docs
+.PHONY: demo test test-all test-newest lint docs
 
 demo: .venv/installed  ## Check a faulty script, then its fix
 	$(BIN)/gradproof demo
@@ -11,6 +13,14 @@ test: .venv/installed-dev  ## The quick tests
 
 test-all: .venv/installed-dev  ## The slow ones too: every architecture, op_db, real models
 	$(BIN)/pytest -q -n auto --dist worksteal -m ""
+
+# TORCH=2.9.1 picks a version, and TESTS a part. Tests that need other libraries skip or are left out.
+TESTS ?= tests/analysis tests/capture tests/checks tests/comparing tests/numeric tests/ops
+test-newest:  ## The quick tests, in an environment of their own with the newest torch
+	$(PYTHON) -m venv .venv-torch$(TORCH)
+	.venv-torch$(TORCH)/bin/pip install -q -U torch$(if $(TORCH),==$(TORCH)) -e . \
+		numpy scipy pytest pytest-xdist hypothesis expecttest transformers
+	.venv-torch$(TORCH)/bin/pytest -q -n auto --dist worksteal $(TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -28,5 +38,5 @@ docs: .venv/installed  ## Write docs/rules.md from the rules' docstrings
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
 	touch $@

@@ -86,8 +86,8 @@ def outcome(case, scratch):
     if twin.exists():
         scripts.copy_case(twin, scratch / "fixed")
         is_equal = are_equal(ours, gradients(scratch / "fixed"))
-        return ("mended: equal to its twin", []) if is_equal else (WRONG[1], patch)
-    return "mended: clean, no twin" if report["status"] == "clean" else "partly mended", patch
+        return ("fixed: equal to its twin", []) if is_equal else (WRONG[1], patch)
+    return "fixed: clean, no twin" if report["status"] == "clean" else "partly fixed", patch
 
 
 total = Counter()

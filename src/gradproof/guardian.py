@@ -11,8 +11,8 @@ from dataclasses import replace
 from gradproof._torch import private
 from gradproof.analysis import limits
 from gradproof.analysis.evidence.analysis import PATIENCE
-from gradproof.analysis.long_run import Chronicle
-from gradproof.capture.guard.lookout import SPELL, Lookout
+from gradproof.analysis.long_run import FindingHistory
+from gradproof.capture.guard.monitor import WINDOW, Monitor
 from gradproof.capture.hooks.context import Options, may_add_mode
 from gradproof.capture.state.steps import RunningStep
 from gradproof.config import DEFAULT_STEPS
@@ -20,8 +20,8 @@ from gradproof.report import Finding, GradientError, Report, formats
 from gradproof.report.terminal.screen import Screen
 from gradproof.watcher import Watcher
 
-_LONGEST_SPELL = 20  # steps
-_MOST_PASSES = 1024  # in a spell whose optimizer does not step
+_LONGEST_WINDOW = 20  # steps
+_MOST_PASSES = 1024  # in a recording window whose optimizer does not step
 
 # Is given the errors and warnings that are new, and the report so far.
 OnNews = Callable[[list[Finding], Report], None]
@@ -64,32 +64,32 @@ class Guard(Watcher):
         steps = DEFAULT_STEPS if options.steps is None else options.steps
         super().__init__(replace(options, steps=steps, guard=True), on_step, on_report, on_wait)
         self._context = context = self._session.context
-        self._lookout = Lookout(context.recorder, self._before_update if fail_fast else None)
-        context.lookout = self._lookout
+        self._monitor = Monitor(context.recorder, self._before_update if fail_fast else None)
+        context.monitor = self._monitor
         self._fails_fast, self._on_news = fail_fast, on_news
-        self._chronicle = Chronicle()
-        self._onset = 0  # of the change for which the recorder was woken
-        self._studies_until = 0  # it is awake just to learn the line of a NaN that has been made
+        self._history = FindingHistory()
+        self._onset = 0  # of the change for which recording began again
+        self._studies_until = 0  # it records just to learn the line of a NaN that has been made
         self._decided_at = 1
         self._judged: object = None  # what the trace had shown when it was last judged
         self._said: list[Finding] = []
 
     def stop(self, error: BaseException | None = None) -> None:
-        if self._report is None and self._context.asleep:
-            self._context.safely(self._lookout.last_look, error)
+        if self._report is None and self._context.is_unrecorded:
+            self._context.safely(self._monitor.last_look, error)
         super().stop(None if isinstance(error, FailFast) else error)
 
     @property
     def progress(self) -> object:
         """Changes whenever `so_far` has a new sample or a new finding."""
-        findings = self._chronicle.findings
-        return next(reversed(self._trace.course), 0), len(findings), self._chronicle.first is None
+        findings = self._history.findings
+        return next(reversed(self._trace.course), 0), len(findings), self._history.first is None
 
     def so_far(self) -> Report | None:
         """What has been judged, with no wait for the device. None during the first steps."""
-        if self._chronicle.first is None:
+        if self._history.first is None:
             return None
-        return self._settings.apply(self._chronicle.report(self._trace, self._settings.keeps))
+        return self._settings.apply(self._history.report(self._trace, self._settings.keeps))
 
     def _deliver(self, report: Report) -> None:
         self._tell(report)
@@ -100,28 +100,28 @@ class Guard(Watcher):
         report = super()._summarise()
         if report.internal_error is None:
             return report
-        return replace(report, findings=[finding for finding, _ in self._chronicle.findings])
+        return replace(report, findings=[finding for finding, _ in self._history.findings])
 
     def _judge(self) -> Report:
-        trace, chronicle = self._trace, self._chronicle
+        trace, history = self._trace, self._history
         is_enough = trace.step - trace.first_step >= PATIENCE or trace.raised
-        if self._is_recording and (chronicle.first is None or is_enough):
-            return self._with_spell(is_last=True).report(trace, self._settings.keeps)
-        return chronicle.with_unrecorded(trace, self._settings.keeps).report(
+        if self._is_recording and (history.first is None or is_enough):
+            return self._with_window(is_last=True).report(trace, self._settings.keeps)
+        return history.with_unrecorded(trace, self._settings.keeps).report(
             trace, self._settings.keeps
         )
 
     @property
     def _is_recording(self) -> bool:
-        return not (self._context.asleep or self._studies_until)
+        return not (self._context.is_unrecorded or self._studies_until)
 
-    def _with_spell(self, is_last: bool) -> Chronicle:
-        """A spell is judged as a run that was cut short, unless it was the whole program."""
+    def _with_window(self, is_last: bool) -> FindingHistory:
+        """A window is judged as a run that was cut short, unless it was the whole program."""
         trace, was_cut = self._trace, self._trace.cut_short
-        trace.cut_short |= not (is_last and self._chronicle.first is None)
-        chronicle = self._chronicle.with_recorded(trace, self._settings.keeps, self._onset)
+        trace.cut_short |= not (is_last and self._history.first is None)
+        history = self._history.with_recorded(trace, self._settings.keeps, self._onset)
         trace.cut_short = was_cut
-        return chronicle
+        return history
 
     def _progressed(self) -> None:
         steps = self._trace.step - 1
@@ -130,61 +130,63 @@ class Guard(Watcher):
             if self._on_step is not None:
                 self._on_step(steps)
         if not (self._trace.running_step or private.in_backward()):
-            before = self._chronicle
+            before = self._history
             self._context.safely(self._decide)
-            if self._chronicle is not before:
+            if self._history is not before:
                 self._announce()
 
     def _decide(self) -> None:
-        """Between two steps: judge what has happened, and sleep or wake."""
+        """Between two steps: judge what has happened, and stop or start recording."""
         trace = self._trace
         is_between, self._decided_at = trace.step != self._decided_at, trace.step
-        if self._is_recording and self._spell_is_over(is_between):
+        if self._is_recording and self._window_is_over(is_between):
             self._session.catch_up()
-            self._chronicle = self._with_spell(is_last=False)
+            self._history = self._with_window(is_last=False)
             self._start_afresh()
-            self._session.sleep()
+            self._session.stop_recording()
         elif self._studies_until:
-            if not self._lookout.labels.owed or trace.step >= self._studies_until:
-                self._studies_until, self._lookout.labels.owed = 0, []
-                self._session.sleep()
+            if not self._monitor.labels.unlocated or trace.step >= self._studies_until:
+                self._studies_until, self._monitor.labels.unlocated = 0, []
+                self._session.stop_recording()
                 self._judge_news()
-        elif self._lookout.labels.owed and self._lookout.nans.spoiled and may_add_mode():
+        elif self._monitor.labels.unlocated and self._monitor.nans.spoiled and may_add_mode():
             self._studies_until = trace.step + PATIENCE
-            self._session.wake()
-        elif self._context.asleep or trace.spoiled:  # else the spell will show what comes of it
+            self._session.start_recording()
+        elif (
+            self._context.is_unrecorded or trace.spoiled
+        ):  # else the window will show what comes of it
             self._judge_news()
-            if self._context.asleep and is_between and not self._lookout.nans.spoiled:
-                self._answer_alarms()
+            if self._context.is_unrecorded and is_between and not self._monitor.nans.spoiled:
+                self._serve_requests()
 
-    def _spell_is_over(self, is_between: bool) -> bool:
+    def _window_is_over(self, is_between: bool) -> bool:
         trace = self._trace
-        if self._chronicle.first is None:
+        if self._history.first is None:
             return self._has_seen_enough()
         steps = trace.step - trace.first_step
-        if steps >= _LONGEST_SPELL or trace.backward_calls >= _MOST_PASSES:
+        if steps >= _LONGEST_WINDOW or trace.backward_calls >= _MOST_PASSES:
             return True
         is_early = any(0 < optimizer.calls < PATIENCE for optimizer in trace.optimizers[-8:])
-        return is_between and steps >= SPELL and not (is_early or limits.unsettled(trace))
+        return is_between and steps >= WINDOW and not (is_early or limits.unsettled(trace))
 
     def _waits(self) -> bool:
-        """An optimizer that has yet to step is not waited for: its first step wakes us."""
+        """An optimizer that has yet to step is not waited for: its first step starts a recording."""
         self._session.catch_up()
         return self._patience.waits(self._trace, limits.unsettled(self._trace))
 
-    def _answer_alarms(self) -> None:
-        onset = self._lookout.alarms.answer(self._trace.step)
+    def _serve_requests(self) -> None:
+        onset = self._monitor.requests.take(self._trace.step)
         if onset is not None and may_add_mode():
             self._session.catch_up()
-            if self._lookout.nans.spoiled:  # the change has brought a NaN, which comes first
+            if self._monitor.nans.spoiled:  # the change has brought a NaN, which comes first
                 return
             self._judge_unrecorded()
             self._start_afresh()
             self._onset = onset
-            self._session.wake()
+            self._session.start_recording()
 
     def _start_afresh(self) -> None:
-        self._lookout.start_afresh()
+        self._monitor.start_afresh()
         self._session.start_afresh()
         self._trace.has_waited = False
 
@@ -198,7 +200,7 @@ class Guard(Watcher):
         lasting = [length for length in streaks if length > 2]
         news = (
             [each.step for each in trace.non_finite.values()],
-            len(trace.spoiled_weights),
+            len(trace.non_finite_weights),
             lasting,
         )
         if self._context.needs_analysis or (news != self._judged and any(news)):
@@ -209,7 +211,7 @@ class Guard(Watcher):
     def _judge_unrecorded(self) -> None:
         trace, was_cut = self._trace, self._trace.cut_short
         trace.cut_short = True
-        self._chronicle = self._chronicle.with_unrecorded(trace, self._settings.keeps)
+        self._history = self._history.with_unrecorded(trace, self._settings.keeps)
         trace.cut_short = was_cut
 
     def _before_update(self, running: RunningStep) -> None:
@@ -220,15 +222,15 @@ class Guard(Watcher):
             self._announce()
 
     def _announce(self) -> None:
-        if not self.active or all(old in self._said for old, _ in self._chronicle.findings):
+        if not self.active or all(old in self._said for old, _ in self._history.findings):
             return
         try:
-            report = self._settings.apply(self._chronicle.report(self._trace, self._settings.keeps))
+            report = self._settings.apply(self._history.report(self._trace, self._settings.keeps))
         except Exception as error:
             self._context.abort(error)
             return
         self._tell(report)
-        self._said = [finding for finding, _ in self._chronicle.findings]
+        self._said = [finding for finding, _ in self._history.findings]
         if self._fails_fast and any(each.severity == "error" for each in report.findings):
             self.stop()
             raise FailFast(self.report)

@@ -126,36 +126,36 @@ def test_a_scaler_is_no_part_of_a_term():
 
 
 def test_a_generators_loss_does_not_train_the_critic():
-    nets = nn.ModuleDict({"maker": nn.Linear(4, 4), "critic": nn.Linear(4, 1)})
-    maker, critic = (torch.optim.SGD(net.parameters(), lr=0.01) for net in nets.values())
+    nets = nn.ModuleDict({"nan_source": nn.Linear(4, 4), "critic": nn.Linear(4, 1)})
+    nan_source, critic = (torch.optim.SGD(net.parameters(), lr=0.01) for net in nets.values())
     with gradproof.watch() as watched:
         for _ in range(2):
-            real, fake = torch.randn(8, 4), nets.maker(torch.randn(8, 4))
+            real, fake = torch.randn(8, 4), nets.nan_source(torch.randn(8, 4))
             critic.zero_grad()
             nets.critic(real).exp().mean().backward()
             nets.critic(fake.detach()).var().backward()
             critic.step()
-            maker.zero_grad()
+            nan_source.zero_grad()
             (-nets.critic(fake).mean()).backward()
-            maker.step()
+            nan_source.step()
     assert listed(watched.report) == [
         ("nets.critic(real).exp().mean()", "critic"),
         ("nets.critic(fake.detach()).var()", "critic"),
-        ("-nets.critic(fake).mean()", "maker"),
+        ("-nets.critic(fake).mean()", "nan_source"),
     ]
 
 
 def test_nor_does_it_when_it_is_cut_off_from_the_generator():
-    nets = nn.ModuleDict({"maker": nn.Linear(4, 4), "critic": nn.Linear(4, 1)})
-    maker, critic = (torch.optim.SGD(net.parameters(), lr=0.01) for net in nets.values())
+    nets = nn.ModuleDict({"nan_source": nn.Linear(4, 4), "critic": nn.Linear(4, 1)})
+    nan_source, critic = (torch.optim.SGD(net.parameters(), lr=0.01) for net in nets.values())
     with gradproof.watch() as watched:
         for _ in range(2):
-            fake = nets.maker(torch.randn(8, 4)).detach()
+            fake = nets.nan_source(torch.randn(8, 4)).detach()
             critic.zero_grad()
             nets.critic(fake).var().backward()
             critic.step()
             (-nets.critic(fake).mean()).backward()
-            maker.step()
+            nan_source.step()
     assert [modules for _, modules in listed(watched.report)] == ["critic", ""]
 
 

@@ -206,12 +206,12 @@ def test_a_vae():
 
 def test_a_gan():
     def train(is_reference):
-        maker = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 4))
+        nan_source = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 4))
         critic = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-        makes, judges = (torch.optim.Adam(net.parameters()) for net in (maker, critic))
-        of_maker, of_critic = Reference(maker, is_reference), Reference(critic, is_reference)
+        makes, judges = (torch.optim.Adam(net.parameters()) for net in (nan_source, critic))
+        of_maker, of_critic = Reference(nan_source, is_reference), Reference(critic, is_reference)
         for step in range(1, STEPS + 1):
-            real, fake = torch.randn(8, 4, requires_grad=True), maker(torch.randn(8, 2))
+            real, fake = torch.randn(8, 4, requires_grad=True), nan_source(torch.randn(8, 2))
             judges.zero_grad()
             score = critic(real)
             (slope,) = torch.autograd.grad(score.sum(), real, create_graph=True)
@@ -222,7 +222,7 @@ def test_a_gan():
             (on_real + penalty).backward()
             on_fake.backward()
             judges.step()
-            if step == STEPS:  # watching ends here, so the maker's last pass was a round ago
+            if step == STEPS:  # watching ends here, so the nan_source's last pass was a round ago
                 break
             makes.zero_grad()
             fooled, spread = F.softplus(-critic(fake)).mean(), -0.1 * fake.std()

@@ -23,7 +23,7 @@ from samples import (
 )
 
 from gradproof.report import LOSS, Flow, Report, Restored, formats
-from gradproof.report.html.flow_graph import road
+from gradproof.report.html.flow_graph import flow_graph
 from gradproof.report.html.graph_layout import draw
 
 # For every piece of text: its contrast (as WCAG measures it), and its height on the screen.
@@ -189,7 +189,7 @@ def test_the_page_does_not_hash_all_modules_for_each_of_them():
             return super().__hash__()
 
     parameters = [p for n in range(1000) for p in layer(Name(f"w{n}"), steps=1)]
-    draw(road(clean(parameters=parameters, flow=[Flow("w999", LOSS)])))
+    draw(flow_graph(clean(parameters=parameters, flow=[Flow("w999", LOSS)])))
     assert 1000 < Name.hashed < 100 * 1000
 
 
@@ -222,19 +222,19 @@ def test_only_a_cut_that_is_blamed_is_red():
     report = broken()
     same_line = at(report.findings[0].location.source, "sum()")
     report.flow.append(Flow("decoder", LOSS, same_line))
-    assert len(labels(road(report), "cut")) == len(labels(road(report), "stop")) == 1
+    assert len(labels(flow_graph(report), "cut")) == len(labels(flow_graph(report), "stop")) == 1
 
 
 def test_the_gradient_is_drawn_through_frozen_modules_but_not_into_them():
     parameters = layer("embed", "frozen") + layer("adapter") + layer("head", "frozen")
     flow = [Flow("embed", "adapter"), Flow("adapter", "head"), Flow("head", LOSS)]
-    edges = road(clean(parameters=parameters, flow=flow)).edges(data="kind")
+    edges = flow_graph(clean(parameters=parameters, flow=flow)).edges(data="kind")
     kinds = {source.label: kind for source, _, kind in edges}
     assert kinds == {"embed": "dead", "adapter": "live", "head": "live"}
 
 
 def test_a_module_that_got_a_gradient_is_never_drawn_as_a_dead_end():
-    edges = road(clean(flow=[Flow("head", LOSS)])).edges(data="kind")
+    edges = flow_graph(clean(flow=[Flow("head", LOSS)])).edges(data="kind")
     assert [(a.label, b.label) for a, b, kind in edges if kind == "unseen"] == [("encoder", "loss")]
 
 
@@ -249,7 +249,7 @@ def test_a_cut_repeated_in_every_layer_is_opened_up_once():
     report = transformer(None)
     where = finding().location
     flow = [replace(f, cut=where) if f.source.endswith("norm2") else f for f in report.flow]
-    graph = road(replace(report, flow=flow, findings=[finding()]))
+    graph = flow_graph(replace(report, flow=flow, findings=[finding()]))
     (cut,) = [node for node in graph if node.kind == "cut"]
     assert [node.label for node in graph.predecessors(cut)] == ["layers.0.norm2"]
     assert [node.label for node in graph if "cut inside" in node.caption] == ["layers.1-23"]
@@ -260,7 +260,9 @@ def test_a_long_road_is_cropped_around_the_break():
     where = finding().location
     pairs = itertools.pairwise([*names, LOSS])
     flow = [Flow(a, b, where if a == "step_20" else None) for a, b in pairs]
-    graph = road(Report(1, 1, [finding()], [p for name in names for p in layer(name)], flow=flow))
+    graph = flow_graph(
+        Report(1, 1, [finding()], [p for name in names for p in layer(name)], flow=flow)
+    )
     assert labels(graph, "updated") == names[16:26]
     assert labels(graph, "more") == ["16 more modules", "24 more modules"]
 
@@ -272,7 +274,7 @@ cuts = st.sampled_from([None, None, None, finding().location, at("x", "x", 2)])
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.builds(Flow, modules, modules, cuts), min_size=1, max_size=40))
 def test_any_graph_is_drawn_small_and_without_overlaps(flow):
-    graph = road(broken(flow=flow))
+    graph = flow_graph(broken(flow=flow))
     drawing = draw(graph)
     assert len(drawing.boxes) <= 15
     assert len(drawing.arrows) == len(graph.edges)

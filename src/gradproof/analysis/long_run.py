@@ -23,16 +23,16 @@ Keeps = Callable[[Finding], bool]
 
 
 @dataclass(frozen=True)
-class Chronicle:
+class FindingHistory:
     """What all the stretches so far have shown. Each method returns a new one."""
 
     first: Report | None = None  # of the first steps, with the flow and the terms
     findings: list[tuple[Finding, int]] = field(default_factory=list)  # with their leaves
     parameters: dict[Leaf, Parameter] = field(default_factory=dict)
-    slept_at: int = 0  # the first step after the last that was recorded
+    unrecorded_from: int = 0  # the first step after the last that was recorded
 
-    def with_recorded(self, trace: Trace, keeps: Keeps, onset: int) -> Chronicle:
-        """`onset` is the step of the change for which the recorder was woken."""
+    def with_recorded(self, trace: Trace, keeps: Keeps, onset: int) -> FindingHistory:
+        """`onset` is the step of the change for which recording began again."""
         analysis, report = Analysis(trace), summarise(trace, keeps)
         parameters = dict(self.parameters)
         for leaf, new in zip(analysis.shown, report.parameters, strict=True):
@@ -41,25 +41,25 @@ class Chronicle:
                 parameters[leaf] = new
         findings = [replace(f, step=self._began(f, trace, onset)) for f in report.findings]
         merged = self._merged(analysis, findings)
-        return Chronicle(self.first or report, merged, parameters, trace.step)
+        return FindingHistory(self.first or report, merged, parameters, trace.step)
 
     def _began(self, finding: Finding, trace: Trace, onset: int) -> int:
         """A rule can only say where the recording began, or had ended. The guard knows more."""
         step = finding.step or trace.first_step
         if not onset or RULES[finding.rule].traits.exact_step:
             return step
-        is_unmeasured = not trace.rounds and step == self.slept_at  # updates by hand
+        is_unmeasured = not trace.rounds and step == self.unrecorded_from  # updates by hand
         if is_unmeasured or onset < step <= trace.first_step + 1:
             return onset
         return trace.met_before.get(step, step)
 
-    def with_unrecorded(self, trace: Trace, keeps: Keeps) -> Chronicle:
+    def with_unrecorded(self, trace: Trace, keeps: Keeps) -> FindingHistory:
         analysis = Analysis(trace)
         findings = [finding for _, finding in causes.choose(analysis, keeps, _QUIET)]
         return replace(self, findings=self._merged(analysis, findings))
 
     def _merged(self, analysis: Analysis, findings: list[Finding]) -> list[tuple[Finding, int]]:
-        """Each is said once. Only more steps, and not fewer facts, make a fault of a note."""
+        """Each is said once. A note is upgraded only if its rule gains evidence from more steps."""
         leaf_of = {name: leaf for leaf, name in analysis.name_of.items()}
         merged = list(self.findings)
         for new in findings:
@@ -88,7 +88,7 @@ class Chronicle:
         modules = {f: (f.model and name.rpartition(".")[0]) or name for f, name in names.items()}
         first = self.first or Report()
         report = replace(first, findings=[finding for finding, _ in self.findings])
-        if trace.first_step == 1 and self.first is not None:  # it has never slept
+        if trace.first_step == 1 and self.first is not None:  # all of it was recorded
             return replace(report, course=course_of(trace, modules))
         errors = union(mask for finding, mask in self.findings if finding.severity == "error")
         report = replace(

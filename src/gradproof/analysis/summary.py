@@ -110,25 +110,26 @@ def _master_moves(analysis: Analysis, leaf: Leaf) -> bool:
 
 
 def _paths(trace: Trace) -> dict[Leaf, list[Related]]:
-    """For each leaf, the user's lines along one road to a loss."""
+    """For each leaf, the user's lines along one path to a loss."""
     paths: dict[Leaf, list[Related]] = {}
     for backward in sorted(trace.backwards, key=lambda backward: not backward.used):
         end = Related("backward starts", at(backward.site))
-        roads: dict[Value, tuple[Instruction, ...]] = dict.fromkeys(backward.roots, ())
+        routes: dict[Value, tuple[Instruction, ...]] = dict.fromkeys(backward.roots, ())
         for value in backward.values:
-            road = roads.get(value, ())
+            route = routes.get(value, ())
             if value.leaf is not None and value.leaf not in paths:
-                paths[value.leaf] = [*_lines(road), end]
-            if value.site.instruction not in road:
-                road = (value.site.instruction, *road[-_LONGEST_PATH:])
+                paths[value.leaf] = [*_lines(route), end]
+            if value.site.instruction not in route:
+                route = (value.site.instruction, *route[-_LONGEST_PATH:])
             for source in value.inputs:
-                roads.setdefault(source, road)
+                routes.setdefault(source, route)
     return paths
 
 
-def _lines(road: tuple[Instruction, ...]) -> list[Related]:
+def _lines(route: tuple[Instruction, ...]) -> list[Related]:
     by_line = {
-        (instruction.file, instruction.location.line): instruction for instruction in reversed(road)
+        (instruction.file, instruction.location.line): instruction
+        for instruction in reversed(route)
     }
     instructions = list(by_line.values())[::-1]
     return [

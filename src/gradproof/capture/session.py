@@ -1,4 +1,4 @@
-"""One spell of watching: installs the hooks, contains their failures, and removes them."""
+"""One watch: installs the hooks, contains their failures, and removes them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from gradproof.capture.backward import failures
 from gradproof.capture.check import Check, Hook
 from gradproof.capture.hooks import cuda_graphs, mixed_precision, stand_ins, wrappers
 from gradproof.capture.hooks.aliases import Aliases
-from gradproof.capture.hooks.asleep import WhileAsleep
 from gradproof.capture.hooks.compiled import Compiled
 from gradproof.capture.hooks.context import Context, Options
 from gradproof.capture.hooks.derivatives import Derivatives
@@ -21,6 +20,7 @@ from gradproof.capture.hooks.mode import Mode
 from gradproof.capture.hooks.optimizers import AroundSteps, StepHooks
 from gradproof.capture.hooks.recomputation import Recomputation
 from gradproof.capture.hooks.terms import TermMeter
+from gradproof.capture.hooks.unrecorded import WhileUnrecorded
 from gradproof.capture.ranks.data_parallel import DataParallel
 from gradproof.capture.ranks.looks import Looks
 from gradproof.capture.state.tensors import TraceTooLarge
@@ -48,12 +48,12 @@ class Session:
         self.derivatives = Derivatives(context)
         replicas = DataParallel(context)
         looks = Looks(context, replicas)
-        self._while_asleep = WhileAsleep(context)
+        self._while_unrecorded = WhileUnrecorded(context)
         context.patches = [
             AroundSteps(looks.before, looks.after),  # before `steps`, which may end the watch
             *wrappers.patches(context, steps, self.derivatives),
             AroundSteps(steps.before, steps.after),
-            self._while_asleep,
+            self._while_unrecorded,
             *stand_ins.patches(context),
             *mixed_precision.patches(context, steps),
             Recomputation(context),
@@ -95,15 +95,15 @@ class Session:
             self.context.safely(self._terms.finish)
         self.remove()
 
-    def sleep(self) -> None:
+    def stop_recording(self) -> None:
         """Stop recording operations, and leave the hooks to a guard's cheap checks."""
-        self.context.asleep = self.context.recorder.has_looked_away = True
+        self.context.is_unrecorded = self.context.recorder.has_looked_away = True
         self.context.pause()
-        self._while_asleep.apply()
+        self._while_unrecorded.apply()
 
-    def wake(self) -> None:
-        self.context.asleep = False
-        self._while_asleep.undo()
+    def start_recording(self) -> None:
+        self.context.is_unrecorded = False
+        self._while_unrecorded.undo()
         self.context.recorder.registry.keep_only_leaves()
         self.context.resume(True)
 

@@ -18,7 +18,7 @@ from gradproof.config import DEFAULT_STEPS
 from gradproof.report import wording
 from gradproof.report.comparison import Comparison
 from gradproof.runner import signals
-from gradproof.runner.audience import Audience
+from gradproof.runner.callbacks import Callbacks
 from gradproof.runner.files import store
 from gradproof.runner.files.atomic import replace_file
 from gradproof.runner.script import Command
@@ -68,14 +68,16 @@ class CompareCommand:
         for folder in store.left_behind(self._root):
             stderr.say(f"another run has set originals aside, and not put them back: {folder}")
         heard: list[int] = []
-        audience = Audience(lambda _: 0, stderr.progress, stderr.say, self._lost.append)
+        callbacks = Callbacks(lambda _: 0, stderr.progress, stderr.say, self._lost.append)
         with ExitStack() as stack:
             stack.enter_context(signals.catching(heard.append, only=signals.ENDING))
             scratch, tree = (
                 os.path.realpath(stack.enter_context(tempfile.TemporaryDirectory("", "gradproof-")))
                 for _ in range(2)
             )
-            runner = Runner(scratch, audience, lambda: signals.name_of(heard[0]) if heard else None)
+            runner = Runner(
+                scratch, callbacks, lambda: signals.name_of(heard[0]) if heard else None
+            )
             comparison = (
                 self._save(self._saved, runner) if self._saved else self._compare(runner, tree)
             )

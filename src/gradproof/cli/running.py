@@ -12,7 +12,7 @@ from gradproof.cli.output import CommandError, Output, Stream
 from gradproof.report import Finding, Report, wording
 from gradproof.report.paths import shorten
 from gradproof.runner import fix, run, script
-from gradproof.runner.audience import Audience
+from gradproof.runner.callbacks import Callbacks
 from gradproof.runner.draft import Unfit
 from gradproof.runner.exchange import Plan
 from gradproof.runner.files import store
@@ -58,12 +58,12 @@ class RunCommand:
             if stderr.screen.width:
                 span = "to its end" if plan.guard else f"for {wording.count(plan.steps, 'step')}"
                 stderr.say(f"watching {self._options.script[0]} {span}")
-        audience = Audience(
+        callbacks = Callbacks(
             self._deliver, stderr.progress, stderr.say, self._lost.append, self._update
         )
         if self._fixes:
-            return self._fix(fix.repair(self._target, plan, audience, self._options.unsafe_fixes))
-        return run.run(self._target, plan, audience, self._ranks)
+            return self._fix(fix.repair(self._target, plan, callbacks, self._options.unsafe_fixes))
+        return run.run(self._target, plan, callbacks, self._ranks)
 
     def _deliver(self, report: Report) -> int:
         output = self._own_output()
@@ -100,7 +100,7 @@ class RunCommand:
         except Unfit as reason:
             self._deliver(repair.first.report)
             raise CommandError(f"--fix: {reason}") from None
-        for finding in repair.last.mended:
+        for finding in repair.last.fixed:
             stream.say(f"fixed {self._named(finding)}: {finding.fix}")
         return self._deliver(repair.last.report)
 

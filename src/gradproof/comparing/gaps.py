@@ -94,8 +94,8 @@ def _in_step(
             starts = _minus(x.before, last[0]), _minus(y.before, last[1])
             yield x.name, "weights", Gap(*starts, 2 * rounding, x.before == y.before), True
         if (x.is_trained and (y.is_trained or not y.gradient)) or (y.is_trained and not x.gradient):
-            if gap := _of_gradients(x, y, FLOAT32 * whole):
-                yield x.name, "gradient", gap, apply_alike(x.settings, y.settings)
+            if gradients := _of_gradients(x, y, FLOAT32 * whole):
+                yield x.name, "gradient", gradients, apply_alike(x.settings, y.settings)
         start = y.before if y.is_trained else last[1] or x.before
         updates = _minus(x.after, x.before), _minus(y.after, start)
         allowed = _OF_UPDATE * _norm(updates[0]) + rounding

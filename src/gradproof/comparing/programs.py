@@ -15,7 +15,7 @@ from gradproof.comparing import records
 from gradproof.comparing.task import Task
 from gradproof.report.comparison import Comparison
 from gradproof.runner import script
-from gradproof.runner.audience import Audience
+from gradproof.runner.callbacks import Callbacks
 from gradproof.runner.errors import UsageError
 from gradproof.runner.exchange import Plan
 from gradproof.runner.script import Command, Script
@@ -71,9 +71,9 @@ class Runner:
     """Runs programs silently, each into a new folder within `scratch`."""
 
     def __init__(
-        self, scratch: str, audience: Audience, signalled: Callable[[], str | None]
+        self, scratch: str, callbacks: Callbacks, signalled: Callable[[], str | None]
     ) -> None:
-        self._scratch, self._audience, self._signalled = scratch, audience, signalled
+        self._scratch, self._callbacks, self._signalled = scratch, callbacks, signalled
 
     def new_folder(self) -> str:
         return tempfile.mkdtemp(dir=self._scratch)
@@ -88,10 +88,12 @@ class Runner:
         plan = replace(plan, folder=program.folder, sources=program.sources)
 
         def show(text: str) -> None:
-            self._audience.progress(f"{purpose}: {text}")
+            self._callbacks.progress(f"{purpose}: {text}")
 
         show("starting")
-        outcome = run_trial(program.target, plan, self._audience, self._signalled, on_progress=show)
+        outcome = run_trial(
+            program.target, plan, self._callbacks, self._signalled, on_progress=show
+        )
         for record in outcome.records:
             if isinstance(error := record.result, OSError):
                 advice = "set TMPDIR to a disk with room for the gradients of every step"

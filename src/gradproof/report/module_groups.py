@@ -14,6 +14,7 @@ from gradproof.report.coverage import has_gradient
 from gradproof.report.model import Parameter, Report
 
 _SHORTEST_RANGE = 3
+_STATE_WORDS = {"starved": "no gradient", "reached": "not updated", "idle": "not used"}
 _WORST_FIRST = ("starved", "updated", "reached", "idle", "frozen")
 
 
@@ -47,10 +48,11 @@ class Row:
 
     @property
     def states(self) -> list[tuple[str, str]]:
-        """Each state, worst first, and the words for it: "updated", or "2 starved" in a mix."""
+        """Each state, worst first, and the words for it: "updated", or "2 frozen" in a mix."""
         counts: Counter[str] = Counter(p.state for p in self.parameters)
         present = [state for state in _WORST_FIRST if counts[state]]
-        return [(s, f"{counts[s]} {s}" if len(present) > 1 else s) for s in present]
+        words = {state: _STATE_WORDS.get(state, state) for state in present}
+        return [(s, f"{counts[s]} {words[s]}" if present[1:] else words[s]) for s in present]
 
     def norms(self, columns: int) -> list[float | None]:
         """The gradient's norm step by step. A long run keeps the largest of each stretch."""
@@ -118,7 +120,13 @@ def rows(parameters: list[Parameter], limit: int) -> list[Row]:
     """A table of at most `limit` rows."""
     modules = by_module(parameters)
     kinds = {name: frozenset(p.state for p in owned) for name, owned in modules.items()}
-    groups = fold_to_fit(kinds, limit, limit, lambda name: not kinds[name] <= {"updated", "frozen"})
+    frozen = tuple(name for name, states in kinds.items() if states == {"frozen"})
+    # Under LoRA, the frozen modules would crowd out those that train.
+    frozen = frozen if limit < len(kinds) > len(frozen) > 2 else ()
+    kinds = {name: states for name, states in kinds.items() if states != {"frozen"} or not frozen}
+    room = limit - bool(frozen)
+    groups = fold_to_fit(kinds, room, room, lambda name: not kinds[name] <= {"updated", "frozen"})
+    groups += [Group(f"({len(frozen):,} frozen modules)", frozen, is_mixed=False)] if frozen else []
     return [Row(g.label, [p for name in g.modules for p in modules[name]]) for g in groups]
 
 

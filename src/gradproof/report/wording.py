@@ -74,7 +74,7 @@ def fix_lines(finding: Finding) -> list[str]:
 def harm(finding: Finding, report: Report) -> str:
     """The word that introduces a finding's parameters."""
     starved = {parameter.name for parameter in report.parameters if parameter.state == "starved"}
-    return "starved" if starved.issuperset(finding.parameters) else "affects"
+    return "no gradient" if starved.issuperset(finding.parameters) else "affects"
 
 
 def ranks(finding: Finding) -> str:

@@ -10,14 +10,14 @@ from gradproof.report import Finding, Report, wording
 from gradproof.report.coverage import has_gradient
 from gradproof.report.paths import shorten
 from gradproof.runner import signals
-from gradproof.runner.audience import Audience
+from gradproof.runner.callbacks import Callbacks
 from gradproof.runner.draft import Draft, Unfit
 from gradproof.runner.exchange import Plan
 from gradproof.runner.script import Command, Script
 from gradproof.runner.trials import Trials
 from gradproof.source.location import Location
 
-_MOST_HIDDEN = 4  # faults that may come to light, one behind the other, as one is mended
+_MOST_HIDDEN = 4  # faults that may come to light, one behind the other, as one is fixed
 
 
 @dataclass(frozen=True)
@@ -26,29 +26,29 @@ class Attempt:
 
     draft: Draft
     report: Report
-    mended: list[Finding] = field(default_factory=list)
+    fixed: list[Finding] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Repair:
-    """The program as it is, and as far as it could be mended. No file has been written."""
+    """The program as it is, and as far as it could be fixed. No file has been written."""
 
     first: Attempt
     last: Attempt
     refused: list[tuple[Finding, str]] = field(default_factory=list)
 
 
-def repair(target: Script | Command, plan: Plan, audience: Audience, unsafe: bool) -> Repair:
+def repair(target: Script | Command, plan: Plan, callbacks: Callbacks, unsafe: bool) -> Repair:
     """An edit that overrules a stated intent is made only if `unsafe`."""
     heard: list[int] = []
-    trials = Trials(target, audience, lambda: signals.name_of(heard[0]) if heard else None)
+    trials = Trials(target, callbacks, lambda: signals.name_of(heard[0]) if heard else None)
     # An edit must not bring a fault of any kind, also of one that the user is not told about.
     strict = replace(plan, settings=plan.settings.with_every_rule())
 
-    def attempt(draft: Draft, mended: list[Finding]) -> Attempt:
-        if mended:
-            audience.progress(f"trying the fix for {_place(mended[-1].location)}")
-        return Attempt(draft, trials.report(replace(strict, sources=draft.sources)), mended)
+    def attempt(draft: Draft, fixed: list[Finding]) -> Attempt:
+        if fixed:
+            callbacks.progress(f"trying the fix for {_place(fixed[-1].location)}")
+        return Attempt(draft, trials.report(replace(strict, sources=draft.sources)), fixed)
 
     def is_wanted(finding: Finding) -> bool:
         return plan.settings.keeps(finding) and (unsafe or not finding.fix_is_unsafe)
@@ -60,7 +60,7 @@ def repair(target: Script | Command, plan: Plan, audience: Audience, unsafe: boo
 
     with signals.catching(heard.append, only=signals.ENDING):
         first = attempt(Draft(), [])
-        last, refused = _mend_all(first, is_wanted, attempt)
+        last, refused = _fix_all(first, is_wanted, attempt)
         asked = as_asked(first)
         done = Repair(asked, asked if last is first else as_asked(last), refused)
     if heard:
@@ -73,7 +73,7 @@ def repair(target: Script | Command, plan: Plan, audience: Audience, unsafe: boo
 Run = Callable[[Draft, list[Finding]], Attempt]
 
 
-def _mend_all(
+def _fix_all(
     best: Attempt, is_wanted: Callable[[Finding], bool], run: Run
 ) -> tuple[Attempt, list[tuple[Finding, str]]]:
     """After each success it starts again, since what was refused may now work."""
@@ -82,7 +82,7 @@ def _mend_all(
         for finding in best.report.findings:
             if finding.fails and finding.edits and is_wanted(finding):
                 try:
-                    best = _mend(best, finding, is_wanted, run)
+                    best = _fix(best, finding, is_wanted, run)
                     break
                 except Unfit as reason:
                     refused.append((finding, str(reason)))
@@ -90,13 +90,13 @@ def _mend_all(
             return best, refused
 
 
-def _mend(
+def _fix(
     before: Attempt, target: Finding, is_wanted: Callable[[Finding], bool], run: Run
 ) -> Attempt:
-    """A finding that the edit brings to light has to be mended with it."""
+    """A finding that the edit brings to light has to be fixed with it."""
     after, finding = before, target
     for _ in range(1 + _MOST_HIDDEN):
-        after = run(after.draft.edited(finding.edits), [*after.mended, finding])
+        after = run(after.draft.edited(finding.edits), [*after.fixed, finding])
         new = _new_findings(before, target, after)
         if not new:
             if loss := _worse_ending(before.report, after.report) or _lost_reach(before, after):

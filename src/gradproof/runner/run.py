@@ -16,7 +16,7 @@ from typing import Any
 
 from gradproof.report import Report, json_file
 from gradproof.runner import signals
-from gradproof.runner.audience import Audience
+from gradproof.runner.callbacks import Callbacks
 from gradproof.runner.exchange import Plan
 from gradproof.runner.job import Job
 from gradproof.runner.outcome import Outcome, records_of, report_of
@@ -31,10 +31,10 @@ _FAILED = 3  # the exit code of a rank that fails while others go on
 _STILL_GOING = "the run was still going when this was written"
 
 
-def run(target: Script | Command, plan: Plan, audience: Audience, ranks: Ranks) -> int:
+def run(target: Script | Command, plan: Plan, callbacks: Callbacks, ranks: Ranks) -> int:
     """Run `target`, deliver its report, and return the exit code."""
-    with signals.witness() as was_broadcast, Job(target, plan, audience.say) as job:
-        course = (_WholeRun if plan.keep_going else _ShortRun)(target, plan, audience, ranks, job)
+    with signals.witness() as was_broadcast, Job(target, plan, callbacks.say) as job:
+        course = (_WholeRun if plan.keep_going else _ShortRun)(target, plan, callbacks, ranks, job)
         with signals.catching(lambda number: course.signalled(number, was_broadcast)):
             try:
                 ranks.join()
@@ -51,7 +51,7 @@ def report_on(target: Script | Command, plan: Plan) -> Report:
         reports.append(report)
         return 0
 
-    run(target, plan, Audience(keep), Ranks(None))
+    run(target, plan, Callbacks(keep), Ranks(None))
     return reports[-1]
 
 
@@ -59,10 +59,10 @@ class _Run:
     """What the two kinds of run share."""
 
     def __init__(
-        self, target: Script | Command, plan: Plan, audience: Audience, ranks: Ranks, job: Job
+        self, target: Script | Command, plan: Plan, callbacks: Callbacks, ranks: Ranks, job: Job
     ) -> None:
-        self._plan, self._audience, self._ranks, self._job = plan, audience, ranks, job
-        self._trials = Trials(target, audience, lambda: self._signal, not ranks.is_one_of_many)
+        self._plan, self._callbacks, self._ranks, self._job = plan, callbacks, ranks, job
+        self._trials = Trials(target, callbacks, lambda: self._signal, not ranks.is_one_of_many)
         self._signal: str | None = None
         self._progress = ""
         self._outcomes: dict[int, Outcome] = {}  # rank 0 has the latest of each rank
@@ -82,7 +82,7 @@ class _Run:
         if self._job.progress != self._progress:
             self._progress = self._job.progress
             if self._progress and self._ranks.rank == 0:
-                self._audience.progress(self._progress)
+                self._callbacks.progress(self._progress)
 
     def _share(self, outcome: Outcome, idle: Callable[[], None]) -> tuple[int, bool]:
         """Meet the other ranks. Returns the exit code so far, and whether it is the last word."""
@@ -97,14 +97,14 @@ class _Run:
         report = report_of(outcomes, self._plan.settings)
         is_final = all(outcome.is_over for outcome in present) or _must_leave(own)
         if self._plan.guard:
-            self._audience.update(replace(report, incomplete=_STILL_GOING))
+            self._callbacks.update(replace(report, incomplete=_STILL_GOING))
         for outcome in present:
-            self._audience.tell_of(outcome.files)
+            self._callbacks.tell_of(outcome.files)
         if is_final and own.is_over:  # a trial can't be undone while the real run writes
             report = self._trials.refine(report, records_of(outcomes), self._plan)
         is_due = all(o.is_ready for o in present) and not (self._plan.guard or self._plan.prove)
         if (is_final or is_due) and report != self._delivered:
-            self._delivered, self._code = report, self._audience.deliver(report)
+            self._delivered, self._code = report, self._callbacks.deliver(report)
         return self._code, is_final
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gradproof.report import Finding, Report
-from gradproof.runner.audience import Audience
+from gradproof.runner.callbacks import Callbacks
 from gradproof.runner.cures import with_trials
 from gradproof.runner.exchange import Plan, Record
 from gradproof.runner.job import Job
@@ -22,7 +22,7 @@ _FOUND_EAGERLY = "it is inside compiled code, and was found by a second run with
 def run_trial(
     target: Script | Command,
     plan: Plan,
-    audience: Audience,
+    callbacks: Callbacks,
     signalled: Callable[[], str | None] = lambda: None,
     seconds: float = math.inf,
     on_progress: Callable[[str], None] = lambda _: None,
@@ -42,10 +42,10 @@ def run_trial(
             on_progress(shown := job.progress)
         return job.is_ready() or bool(signalled())
 
-    with Job(target, replace(plan, is_trial=True, keep_going=False), audience.say) as job:
+    with Job(target, replace(plan, is_trial=True, keep_going=False), callbacks.say) as job:
         is_in_time = job.wait(is_over, seconds)
         job.stop()
-        audience.tell_of(job.undo_files())
+        callbacks.tell_of(job.undo_files())
         return Outcome.of(job, signalled() if is_in_time else "its time limit")
 
 
@@ -55,11 +55,11 @@ class Trials:
     def __init__(
         self,
         target: Script | Command,
-        audience: Audience,
+        callbacks: Callbacks,
         signalled: Callable[[], str | None],
         is_whole_job: bool = True,
     ) -> None:
-        self._target, self._audience, self._signalled = target, audience, signalled
+        self._target, self._callbacks, self._signalled = target, callbacks, signalled
         self._is_whole_job = is_whole_job  # one rank can't start the others
         self._started = time.monotonic()
         self._patience = math.inf  # seconds for one, once the first run has shown what is usual
@@ -75,11 +75,11 @@ class Trials:
         is_blind = any(record.has_compiled for record in records) and not plan.eager
         can_look = self._is_whole_job and not plan.keep_going
         if is_blind and can_look and any(map(_is_unlocated, report.findings)):
-            self._audience.progress("looking inside compiled code: running again with --eager")
+            self._callbacks.progress("looking inside compiled code: running again with --eager")
             eager = self.run(replace(plan, eager=True))
             report = _located(report, report_of([eager], plan.settings))
         if plan.trials and self._is_whole_job:
-            report = with_trials(report, plan, self._run_for_longer, self._audience.progress)
+            report = with_trials(report, plan, self._run_for_longer, self._callbacks.progress)
             if interrupter := self._signalled():
                 report = replace(report, incomplete=f"the trials were interrupted by {interrupter}")
         if not plan.prove:
@@ -88,16 +88,16 @@ class Trials:
             report,
             records,
             lambda probe: self.run(replace(plan, observer=probe)).records,
-            self._audience.progress,
+            self._callbacks.progress,
         )
 
     def _run_for_longer(self, plan: Plan, on_progress: Callable[[str], None]) -> Outcome:
         seconds = 10 * self._patience
-        return run_trial(self._target, plan, self._audience, self._signalled, seconds, on_progress)
+        return run_trial(self._target, plan, self._callbacks, self._signalled, seconds, on_progress)
 
     def run(self, plan: Plan) -> Outcome:
         """A `run_trial` of the target, with a time limit once `refine` has seen a first run."""
-        return run_trial(self._target, plan, self._audience, self._signalled, self._patience)
+        return run_trial(self._target, plan, self._callbacks, self._signalled, self._patience)
 
 
 def _is_unlocated(finding: Finding) -> bool:

@@ -1,8 +1,8 @@
 """Where a Python value goes, read from the source.
 
 Once a value is a float or an array, PyTorch no longer sees it, and wrapping it would change the
-program. So we read the code: the place where it left has *outlets*, an argument that enters
-PyTorch has *inlets*, and the value came back if the two share a channel.
+program. So we read the code: the place where it left has *flows_to*, an argument that enters
+PyTorch has *flows_from*, and the value came back if the two share a channel.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class _Binding(NamedTuple):
     replaces: bool  # plain assignment, after which earlier values are gone
 
 
-def inlets(
+def flows_from(
     expressions: Iterable[ast.expr],
     is_tensor: Callable[[ast.expr], bool] = lambda _: False,
     lookups: bool = True,
@@ -75,7 +75,7 @@ class Outlets(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def outlets(site: Site) -> Outlets:
+def flows_to(site: Site) -> Outlets:
     """The channels into which the result of the call at `site` flows, through its callers too."""
     channels: set[Channel] = set()
     enters_unseen = False
@@ -121,8 +121,8 @@ def _drains(scope: syntax.Scope) -> _Drains:
     calls = [
         n for n in nodes if isinstance(n, ast.Call) and syntax.called_name(n).endswith("Tensor")
     ]
-    unseen = inlets(argument for call in calls for argument in call.args) | set(calls)
-    return _Drains(inlets(exits), _shared_stores(scope), unseen)
+    unseen = flows_from(argument for call in calls for argument in call.args) | set(calls)
+    return _Drains(flows_from(exits), _shared_stores(scope), unseen)
 
 
 def _shared_stores(scope: syntax.Scope) -> dict[str, set[Channel]]:
@@ -138,7 +138,7 @@ def _shared_stores(scope: syntax.Scope) -> dict[str, set[Channel]]:
         is_local = any(binding.replaces for binding in bindings) and name not in declared
         shared = name.startswith(".") or isinstance(scope, ast.Module) or not is_local
         if shared and name != "self":
-            stores[name] = inlets(binding.value for binding in bindings)
+            stores[name] = flows_from(binding.value for binding in bindings)
     return stores
 
 

@@ -220,18 +220,20 @@ class NonFinite:
 
     backward: Backward
     leaves: int
-    maker: Value | None  # the first operation whose backward returned one
+    nan_source: Value | None  # the first operation whose backward returned one
     since: int  # when the pass before it ended
     nan: bool = False  # as opposed to inf
     count: int = 0  # of bad elements, out of `size`; 0 if unknown
     size: int = 0
-    operands: tuple[float, ...] = ()  # some of the maker's inputs at those elements
-    from_finite: bool = False  # the gradient that came into the maker was finite
+    operands: tuple[float, ...] = ()  # some of the nan_source's inputs at those elements
+    from_finite: bool = False  # the gradient that came into the nan_source was finite
     masked: bool = False  # and it was zero at every bad element
     step: int = 0
     last_at: int = 0  # when the latest such pass ran
     skipped_since: int = 0  # the passes since, if the program has not stepped again
-    is_retold: bool = False  # a guard has pieced it together, from a step that was not recorded
+    is_reconstructed: bool = (
+        False  # a guard has pieced it together, from a step that was not recorded
+    )
 
 
 class Raised(NamedTuple):
@@ -244,7 +246,7 @@ class Raised(NamedTuple):
     switch: Site | None = None  # where gradients had been turned off
 
 
-class SpoiledWeights(NamedTuple):
+class NonFiniteWeights(NamedTuple):
     """A step that found finite weights and gradients, and left NaN or inf."""
 
     optimizer: Optimizer
@@ -389,7 +391,7 @@ class Trace:
     overwrites: dict[Site, Overwrite] = field(default_factory=dict)
     reuses: dict[Site, Reuse] = field(default_factory=dict)
     non_finite: dict[Site, NonFinite] = field(default_factory=dict)
-    spoiled_weights: list[SpoiledWeights] = field(default_factory=list)
+    non_finite_weights: list[NonFiniteWeights] = field(default_factory=list)
     underflows: dict[Site, list[Underflow]] = field(default_factory=dict)
     recomputations: dict[Site, Recomputation] = field(default_factory=dict)
     raised: dict[Site, Raised] = field(default_factory=dict)
@@ -426,7 +428,7 @@ class Trace:
     def spoiled(self) -> int:
         """The leaves that a step has made NaN or inf, or has given such a gradient."""
         steps = [step for each in self.optimizers for step in each.steps if not step.skipped]
-        return union([*(s.non_finite for s in steps), *(s.leaves for s in self.spoiled_weights)])
+        return union([*(s.non_finite for s in steps), *(s.leaves for s in self.non_finite_weights)])
 
     def count_step(self, optimizer: Optimizer) -> int:
         """The optimizer is about to step. Returns the number of that step."""

@@ -88,7 +88,7 @@ class Verdict:
             if all(each.location.line != at(loss).line for each in related):
                 related += also("it reaches the loss", loss)
         for twin in self.twins[:3]:
-            related += also("another road from the same parameters is cut", twin.site)
+            related += also("these parameters are also cut off", twin.site)
         return related
 
 

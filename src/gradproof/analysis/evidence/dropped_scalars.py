@@ -69,8 +69,8 @@ class Dropped:
     def has_a_way_in(self) -> bool:
         """Does the source lead it to a backward, by a branch that has not been taken so far?"""
         calls = (syntax.node_at(b.site.instruction) for b in self.analysis.trace.backwards)
-        inlets = dataflow.inlets(call for call in calls if isinstance(call, ast.Call))
-        return syntax.node_at(self.site.instruction) in inlets
+        flows_from = dataflow.flows_from(call for call in calls if isinstance(call, ast.Call))
+        return syntax.node_at(self.site.instruction) in flows_from
 
     @property
     def is_read(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
+from gradproof.source import syntax
 from gradproof.trace.training import Leaf, Model
 
 
@@ -28,11 +29,17 @@ def name_all(leaves: Iterable[Leaf], trained: set[Model | None]) -> dict[Leaf, s
 
 
 def _numbered(name: str, earlier: int) -> str:
-    """A variable that has held several things in turn: the second is `name#2`."""
-    return f"{name}#{earlier + 1}" if earlier else name
+    """A variable that has held several things in turn: the second is `name (2nd)`."""
+    return f"{name} ({earlier + 1}{_ordinal(earlier + 1)})" if earlier else name
+
+
+def _ordinal(number: int) -> str:
+    return "th" if number // 10 % 10 == 1 else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
 
 
 def _from_source(leaf: Leaf) -> str:
     site = leaf.made or leaf.first_use
-    kind = "parameter" if leaf.is_parameter else "tensor"
-    return f"{kind} {list(leaf.shape)}" + (f" of line {site.location.line}" if site else "")
+    if site is None:
+        return f"a tensor of shape {list(leaf.shape)}"
+    maker = syntax.called_name(syntax.node_at(site.instruction)) if leaf.made else ""
+    return f"the {list(leaf.shape)} tensor of {f'{maker}() at ' if maker else ''}line {site.location.line}"

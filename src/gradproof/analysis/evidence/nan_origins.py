@@ -52,8 +52,8 @@ def origin_of(found: NonFinite) -> Origin | None:
     for value in reversed(found.backward.values):
         if (origin := _origin(value, origins, found.since)) is not None:
             origins[value] = origin
-    starts = [found.maker, *found.maker.inputs] if found.maker else []
-    if not found.from_finite or found.maker is None:
+    starts = [found.nan_source, *found.nan_source.inputs] if found.nan_source else []
+    if not found.from_finite or found.nan_source is None:
         starts += [*found.backward.roots, *reversed(found.backward.values)]
     return next((origins[value] for value in starts if value in origins), None)
 

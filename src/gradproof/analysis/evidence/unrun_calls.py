@@ -37,7 +37,7 @@ def _is_another_layers(analysis: Analysis, leaf: Leaf, node: ast.AST) -> bool:
     uses = (other.first_use.instruction for other in analysis.trace.leaves if other.first_use)
     classes = {each for each in syntax.ancestors(node) if isinstance(each, ast.ClassDef)}
     is_foreign = bool(classes) and classes.isdisjoint(_scopes(analysis, leaf))
-    return is_foreign and syntax.parent(node) in map(syntax.node_at, set(uses))
+    return is_foreign and syntax.parent(node) in list(map(syntax.node_at, set(uses)))
 
 
 def _path(leaf: Leaf) -> list[str]:

@@ -1,4 +1,4 @@
-"""The only road to a loss term runs through a discrete choice.
+"""The only path to a loss term runs through a discrete choice.
 
 argmax, a comparison, an integer cast, drawing an index, and strings give results that don't move
 when their input moves a little. There is no gradient to send back, and casting the result to float

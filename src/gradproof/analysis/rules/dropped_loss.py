@@ -1,7 +1,7 @@
 """A loss is computed and never backpropagated, or one of its terms is a constant.
 
 It is an error when parameters get no gradient because their loss is dropped, and a deliberate stop-
-gradient closes their other road. It is a warning when they get one from elsewhere, but the result
+gradient closes their other path. It is a warning when they get one from elsewhere, but the result
 is never read, or is overwritten by the next round of a loop, or is a total of which only a part is
 backpropagated, or is the main loss beside a penalty that is backpropagated alone. A term that
 compares two tensors, neither of which comes from anything that trains, is a warning too.

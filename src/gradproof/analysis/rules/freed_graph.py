@@ -111,10 +111,10 @@ def _stores_of(made: ast.AST, scope: syntax.Scope) -> Iterator[ast.stmt | ast.ex
     for node in nodes:
         match node:
             case ast.Assign([target, *_], value) if getattr(target, "id", None) in {None, *outer}:
-                if not isinstance(target, ast.Tuple) and made in dataflow.inlets([value]):
+                if not isinstance(target, ast.Tuple) and made in dataflow.flows_from([value]):
                     yield node
             case ast.Call(_, arguments) if syntax.called_name(node) in _SETTERS:
-                if made in dataflow.inlets(arguments):
+                if made in dataflow.flows_from(arguments):
                     yield node
 
 

@@ -7,7 +7,7 @@ parameters behind that value, but they never hear of it.
 
 It is an error when a parameter that is meant to train gets no gradient in the whole run. It is a
 warning when every parameter gets some gradient, but a loss term sends none, or the value left by a
-road that correct programs don't take.
+means that correct programs don't take.
 
 Bad:
 
@@ -73,8 +73,8 @@ _KEEP_IT = (
     "these parameters from the value as it is before this line"
 )
 
-# What each road does, and the fix.
-_ROADS = {
+# What each kind of cut does, and the fix.
+_BY_KIND = {
     CutKind.DETACH: ("drops the value's history", "remove .detach() here"),
     CutKind.DATA: (
         "gives the values without their history",
@@ -127,7 +127,7 @@ _ROADS = {
     ),
     CutKind.COLLECTIVE: (
         "what a collective delivers has no history, not even this rank's own part",
-        "use its differentiable twin in torch.distributed.nn.functional",
+        "use its differentiable version in torch.distributed.nn.functional",
     ),
     CutKind.OPERATION: ("has no derivative", "compute the value with differentiable operations"),
 }
@@ -189,7 +189,7 @@ def doubts(analysis: Analysis, findings: list[Finding]) -> list[tuple[Site, Find
         ):
             seen.add(site.instruction)
             rule = "discrete-op" if cut.kind is CutKind.DISCRETE else "graph-cut"
-            label, fix = _ROADS.get(cut.kind, _ROADS[CutKind.OPERATION])
+            label, fix = _BY_KIND.get(cut.kind, _BY_KIND[CutKind.OPERATION])
             names = analysis.names(
                 cut.leaves & (analysis.expected_to_train or analysis.has_gradient)
             )
@@ -198,14 +198,14 @@ def doubts(analysis: Analysis, findings: list[Finding]) -> list[tuple[Site, Find
 
 
 def _describe(cut: Cut) -> tuple[str, str]:
-    label, fix = _ROADS[cut.kind]
+    label, fix = _BY_KIND[cut.kind]
     name = syntax.called_name(syntax.node_at(cut.site.instruction))
     if cut.kind is CutKind.CONSTRUCTOR and name in ("linspace", "logspace", "arange", "full"):
         fix = (
             "build the constant first and apply the tensors to it: a + (b - a) * linspace(0, 1, n)"
         )
     if cut.site.within("/autograd/functional.py"):
-        label, fix = _ROADS[CutKind.GRAD]
+        label, fix = _BY_KIND[CutKind.GRAD]
     if cut.kind is CutKind.SAMPLE and not can_reparameterise(cut):
         fix = "this distribution has no rsample(): put the sample's log_prob in the loss, weighted"
     if writes_through_data(cut):

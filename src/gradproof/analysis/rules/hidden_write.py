@@ -157,7 +157,7 @@ def _array_write(shared_at: Site) -> Location | None:
         for statement in syntax.nodes_in(syntax.scope_of(node)):
             target = _written(statement)
             if target is not None and isinstance(statement, ast.stmt | ast.expr):
-                if dataflow.holder(target) in names or node in dataflow.inlets([target]):
+                if dataflow.holder(target) in names or node in dataflow.flows_from([target]):
                     return at(syntax.locate(statement, instruction.file))
     return None
 

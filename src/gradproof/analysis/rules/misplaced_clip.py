@@ -87,7 +87,7 @@ def _judge(analysis: Analysis, clip: Clip) -> Claim | None:
         )
     if clip.limit is not None and clip.limit <= 0 and clip.leaves & analysis.has_gradient:
         message = f"gradients are clipped to a norm of {clip.limit:g}"
-        label = "turns every gradient round" if clip.limit else "makes every gradient zero"
+        label = "reverses every gradient's sign" if clip.limit else "makes every gradient zero"
         return Claim(Damage.SEVERE, where, message, label, "to turn clipping off, skip the call")
     if clip.given_nothing >= _TWICE and clip.applied <= 1:
         fix = "pass a list, or call parameters() again: a generator can be used only once"

@@ -53,7 +53,7 @@ from gradproof.analysis.evidence.places import also, at, inside_library
 from gradproof.trace import optable
 from gradproof.trace.records import (
     NonFinite,
-    SpoiledWeights,
+    NonFiniteWeights,
     Value,
 )
 from gradproof.trace.training import Leaf, bits
@@ -91,7 +91,7 @@ _NEGATIVE_BASE = "a negative base has no fractional power: clamp it to 1e-12 or 
 
 def find(analysis: Analysis) -> Iterator[Claim]:
     trace = analysis.trace
-    claims = [_spoiled_by_step(analysis, found) for found in trace.spoiled_weights]
+    claims = [_spoiled_by_step(analysis, found) for found in trace.non_finite_weights]
     for found in trace.non_finite.values():
         leaves = bits(
             leaf
@@ -149,15 +149,15 @@ def _recovers(analysis: Analysis, found: NonFinite) -> bool:
 def _under_scaler(found: NonFinite, skips_in_a_row: int) -> Damage | None:
     """Overflow is how a scaler finds its scale. A NaN that no scale cures is something else."""
     is_singular = found.nan or 0 in found.operands
-    is_fresh = found.from_finite and found.maker and found.maker.op in optable.SINGULAR
+    is_fresh = found.from_finite and found.nan_source and found.nan_source.op in optable.SINGULAR
     origin = origin_of(found)
     is_forward = origin is not None and not origin.value.site.within("/grad_scaler.py")
     if is_forward or (is_fresh and is_singular):
         return Damage.SEVERE if skips_in_a_row >= PATIENCE else Damage.NONE
-    return Damage.SEVERE if skips_in_a_row >= _HALVINGS and found.maker and found.nan else None
+    return Damage.SEVERE if skips_in_a_row >= _HALVINGS and found.nan_source and found.nan else None
 
 
-def _spoiled_by_step(analysis: Analysis, found: SpoiledWeights) -> Claim:
+def _spoiled_by_step(analysis: Analysis, found: NonFiniteWeights) -> Claim:
     fix = "add an epsilon wherever the optimizer divides or takes a root, or lower the rate"
     if any(leaf.dtype == "float16" for leaf in analysis.trace.each(found.leaves)):
         fix = "keep the weights in float32 and use autocast: in float16 an eps of 1e-8 is 0"
@@ -177,7 +177,7 @@ def _spoiled_by_step(analysis: Analysis, found: SpoiledWeights) -> Claim:
 
 def _claim(found: NonFinite, leaves: int, damage: Damage) -> Claim:
     origin = origin_of(found)
-    culprit = origin.value if origin else found.maker
+    culprit = origin.value if origin else found.nan_source
     site = culprit.site if culprit else found.backward.site
     label, fix = _describe(found, culprit, origin)
     related = inside_library(site)
@@ -210,7 +210,7 @@ def _claim(found: NonFinite, leaves: int, damage: Damage) -> Claim:
 
 
 def _describe(found: NonFinite, culprit: Value | None, origin: Origin | None) -> tuple[str, str]:
-    if culprit is None and found.is_retold:
+    if culprit is None and found.is_reconstructed:
         label = "its gradients were not finite when the step read them"
         return (
             label,
@@ -240,15 +240,17 @@ def _fix(culprit: Value) -> str:
 
 
 def _details(found: NonFinite, culprit: Value | None, origin: Origin | None) -> list[str]:
-    maker = found.maker
-    if found.is_retold and culprit is not None and not culprit.in_graph:
+    nan_source = found.nan_source
+    if found.is_reconstructed and culprit is not None and not culprit.in_graph:
         return [
             "this is the last operation that could have spoiled the data, if it was sound before"
         ]
-    if maker is not None and found.count and (maker is culprit or found.operands):
+    if nan_source is not None and found.count and (nan_source is culprit or found.operands):
         inputs = ", ".join(f"{value:g}" for value in found.operands)
         where = f", where the input is {inputs}" if inputs else ""
-        return [f"{found.count} of {found.size} gradients of {maker.name} are not finite{where}"]
+        return [
+            f"{found.count} of {found.size} gradients of {nan_source.name} are not finite{where}"
+        ]
     if culprit is not None and origin is not None and not culprit.op.startswith("<"):
         return [f"{culprit.name} is the first operation of the forward pass that is not finite"]
     return []

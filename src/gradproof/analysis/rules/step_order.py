@@ -188,7 +188,7 @@ def _may_carry_scale(backward: Backward) -> bool:
     call = syntax.node_at(backward.site.instruction)
     if not isinstance(call, ast.Call) or call.args or not all(r.scalar for r in backward.roots):
         return True
-    sources = (each for each in dataflow.inlets([call]) if isinstance(each, ast.Call))
+    sources = (each for each in dataflow.flows_from([call]) if isinstance(each, ast.Call))
     operands = (source for value in backward.values for source in value.inputs)
     return any(syntax.called_name(each) in ("scale", "get_scale") for each in sources) or any(
         each.from_gradient or each.op == optable.UNSEEN for each in operands

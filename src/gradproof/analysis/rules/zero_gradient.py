@@ -101,25 +101,31 @@ def find(analysis: Analysis) -> Iterator[Claim]:
 def _dead_ends(analysis: Analysis) -> Iterator[Claim]:
     trace = analysis.trace
     meant = analysis.meant_to_learn
-    alive, killers = 0, []
+    alive, zeroing_ops = 0, []
     for backward in trace.backwards:
         reached, dead_ends = _spread(analysis, backward, backward.roots)
         alive |= reached
-        killers += [(backward, killer) for killer in dead_ends]
+        zeroing_ops += [(backward, zeroing_op) for zeroing_op in dead_ends]
     zeros = analysis.never_nonzero | _died(analysis, meant)
     # An operation that is constant by its shape leaves rounding noise, not zeros.
-    zeros |= leaves_of(killer for _, killer in killers if killer.constant_by_shape) & meant & ~alive
-    killers.sort(key=lambda pair: _is_excused(analysis, *pair))
-    for backward, killer in killers:
-        if leaves := zeros & leaves_of(_dead_inputs(analysis, killer)) & ~alive:
-            leaves |= zeros & leaves_of(source for source in killer.inputs if source.leaf)
+    zeros |= (
+        leaves_of(zeroing_op for _, zeroing_op in zeroing_ops if zeroing_op.constant_by_shape)
+        & meant
+        & ~alive
+    )
+    zeroing_ops.sort(key=lambda pair: _is_excused(analysis, *pair))
+    for backward, zeroing_op in zeroing_ops:
+        if leaves := zeros & leaves_of(_dead_inputs(analysis, zeroing_op)) & ~alive:
+            leaves |= zeros & leaves_of(source for source in zeroing_op.inputs if source.leaf)
             zeros &= ~leaves
-            yield _starves(analysis, backward, killer, leaves)
-        elif _is_structural(killer) and killer.leaves & meant:
-            if _kills_a_term(analysis, backward, killer):
+            yield _starves(analysis, backward, zeroing_op, leaves)
+        elif _is_structural(zeroing_op) and zeroing_op.leaves & meant:
+            if _kills_a_term(analysis, backward, zeroing_op):
                 message = "a loss term sends no gradient"
-                yield _claim(killer, killer.leaves & meant, Damage.PARTIAL, message, backward.step)
-    yield from _without_a_killer(analysis, zeros)
+                yield _claim(
+                    zeroing_op, zeroing_op.leaves & meant, Damage.PARTIAL, message, backward.step
+                )
+    yield from _without_a_zeroing_op(analysis, zeros)
 
 
 def _died(analysis: Analysis, meant: int) -> int:
@@ -138,28 +144,28 @@ def _nothing_trains(analysis: Analysis) -> bool:
     return bool(is_whole and analysis.trace.steps >= PATIENCE and analysis.stepped)
 
 
-def _is_structural(killer: Value) -> bool:
-    return killer.op in _STRUCTURAL or killer.constant_by_shape
+def _is_structural(zeroing_op: Value) -> bool:
+    return zeroing_op.op in _STRUCTURAL or zeroing_op.constant_by_shape
 
 
-def _starves(analysis: Analysis, backward: Backward, killer: Value, leaves: int) -> Claim:
-    damage: Damage = Damage.NONE if _is_excused(analysis, backward, killer) else Damage.SEVERE
+def _starves(analysis: Analysis, backward: Backward, zeroing_op: Value, leaves: int) -> Claim:
+    damage: Damage = Damage.NONE if _is_excused(analysis, backward, zeroing_op) else Damage.SEVERE
     message, step = "a gradient of zero on every step", 0
-    if not leaves & analysis.never_nonzero and not killer.constant_by_shape:
+    if not leaves & analysis.never_nonzero and not zeroing_op.constant_by_shape:
         step = max(leaf.nonzero_gradients.last for leaf in analysis.trace.each(leaves)) + 1
-        has_converged = any(term is killer for _, term in split_loss(backward, EVERYTHING)[1])
+        has_converged = any(term is zeroing_op for _, term in split_loss(backward, EVERYTHING)[1])
         message = "a gradient of zero on every step now"
         damage = Damage.NONE if damage is Damage.NONE or has_converged else Damage.PARTIAL
     elif damage is Damage.NONE and _nothing_trains(analysis):
         damage = Damage.SEVERE if analysis.is_settled else Damage.PARTIAL
-    claim = _claim(killer, leaves, damage, message, step)
+    claim = _claim(zeroing_op, leaves, damage, message, step)
     claim.verb, claim.explains = "get", leaves
     if damage is Damage.SEVERE:
         claim.stop = Related(f"the gradient dies: {claim.label}", claim.location)
     return claim
 
 
-def _without_a_killer(analysis: Analysis, zeros: int) -> Iterator[Claim]:
+def _without_a_zeroing_op(analysis: Analysis, zeros: int) -> Iterator[Claim]:
     """The gradient gets to the last operation, or what became of it could not be seen."""
     trace, message = analysis.trace, "a gradient of zero on every step"
     if zeros and _nothing_trains(analysis) and trace.backwards:
@@ -239,8 +245,8 @@ def _is_idle(analysis: Analysis, backward: Backward, difference: Value) -> bool:
     is_derived = any(left.serial in cut.near and left.serial < cut.born for cut in stops)
     if {left.op, right.op} & _BOUNDS or (is_derived and not left.leaf):
         return left.op != right.op
-    killers = _spread(analysis, backward, backward.roots)[1]
-    return difference in behind(k for k in killers if k.scalar and k.op in optable.SCALINGS)
+    zeroing_ops = _spread(analysis, backward, backward.roots)[1]
+    return difference in behind(k for k in zeroing_ops if k.scalar and k.op in optable.SCALINGS)
 
 
 def _is_own_target(analysis: Analysis, backward: Backward, value: Value) -> bool:
@@ -273,67 +279,73 @@ def _dead_inputs(analysis: Analysis, value: Value) -> list[Value]:
 
 def _spread(analysis: Analysis, backward: Backward, starts: list[Value]) -> tuple[int, list[Value]]:
     """The leaves that a non-zero gradient can reach from `starts`, and where it dies on the way."""
-    lit, alive, killers = set(starts), 0, []
+    lit, alive, zeroing_ops = set(starts), 0, []
     for value in backward.values:
         if value in lit:
             dead = _dead_inputs(analysis, value)
-            killers += [value] if dead else []
+            zeroing_ops += [value] if dead else []
             lit.update(source for source in value.inputs if source not in dead)
             alive |= value.leaves & ~leaves_of(value.inputs)
-    return alive, killers
+    return alive, zeroing_ops
 
 
-def _is_excused(analysis: Analysis, backward: Backward, killer: Value) -> bool:
+def _is_excused(analysis: Analysis, backward: Backward, zeroing_op: Value) -> bool:
     """Is this a zero that training, or the next batch, is likely to end?"""
-    if _is_structural(killer):
+    if _is_structural(zeroing_op):
         return False
-    live, dead = [s for s in killer.inputs if s.in_graph], _dead_inputs(analysis, killer)
-    if killer.op in optable.PRODUCTS | optable.LAYERS:
-        if killer.op == "linear" or killer.op.startswith("conv"):  # a bias ends no zero
-            live = [source for source in killer.inputs[:2] if source.in_graph]
+    live, dead = [s for s in zeroing_op.inputs if s.in_graph], _dead_inputs(analysis, zeroing_op)
+    if zeroing_op.op in optable.PRODUCTS | optable.LAYERS:
+        if zeroing_op.op == "linear" or zeroing_op.op.startswith("conv"):  # a bias ends no zero
+            live = [source for source in zeroing_op.inputs[:2] if source.in_graph]
         learning = any(s.leaf.nonzero_at if s.leaf else s not in dead for s in live)
         is_too_soon = analysis.trace.backward_calls < 2 and not analysis.trace.snippet
         return learning or len(live) < 2 or is_too_soon
-    if killer.op in optable.SELECTIONS | {optable.FUNCTION, optable.UNSEEN}:
+    if zeroing_op.op in optable.SELECTIONS | {optable.FUNCTION, optable.UNSEEN}:
         return True
-    if len(dead) < len(live) or killer.site.third_party:
+    if len(dead) < len(live) or zeroing_op.site.third_party:
         return True
     # A hinge at the end of a term is a constraint that holds, unless it is the whole loss.
     _, terms = split_loss(backward, EVERYTHING)
-    is_term = any(term is killer for _, term in terms) and len(terms) > 1
-    return is_term and killer.op in _HINGES + _MARGIN_LOSSES
+    is_term = any(term is zeroing_op for _, term in terms) and len(terms) > 1
+    return is_term and zeroing_op.op in _HINGES + _MARGIN_LOSSES
 
 
-def _kills_a_term(analysis: Analysis, backward: Backward, killer: Value) -> bool:
-    """Does some term depend on the leaves behind `killer` through nothing else?"""
+def _kills_a_term(analysis: Analysis, backward: Backward, zeroing_op: Value) -> bool:
+    """Does some term depend on the leaves behind `zeroing_op` through nothing else?"""
     consumers = consumers_of(backward)
-    for consumer in consumers.get(killer, ()):
-        others = [source for source in consumer.inputs if source.in_graph and source is not killer]
+    for consumer in consumers.get(zeroing_op, ()):
+        others = [
+            source for source in consumer.inputs if source.in_graph and source is not zeroing_op
+        ]
         is_target = consumer.op in optable.LOSSES | {"sub"} and others
         if is_target or (consumer.op == "mul" and any(other.leaf is None for other in others)):
             return False
-    if killer.op in optable.DRAWS and any(c.site.library for c in consumers.get(killer, ())):
+    if zeroing_op.op in optable.DRAWS and any(
+        c.site.library for c in consumers.get(zeroing_op, ())
+    ):
         return False
     _, terms = split_loss(backward, EVERYTHING, analysis.trace.snippet)
     if any(
         value.serial in cut.near
         for root in backward.roots
         for cut in root.cuts
-        for value in killer.inputs
+        for value in zeroing_op.inputs
     ):
         return False  # a straight-through estimator
     for _, term in terms[:32]:
-        alive, killers = _spread(analysis, backward, [term])
-        if killer in killers and not alive & killer.leaves & analysis.trained_by(backward):
+        alive, zeroing_ops = _spread(analysis, backward, [term])
+        if zeroing_op in zeroing_ops and not alive & zeroing_op.leaves & analysis.trained_by(
+            backward
+        ):
             return True
     return False
 
 
-def _claim(killer: Value, leaves: int, damage: Damage, message: str, step: int) -> Claim:
-    label, fix = _describe(killer)
-    claim = Claim(damage, at(killer.site), message, label, fix, leaves=leaves, step=step)
-    claim.related = inside_library(killer.site)
-    claim.rule = "discrete-op" if killer.op in optable.DRAWS else ""
+def _claim(zeroing_op: Value, leaves: int, damage: Damage, message: str, step: int) -> Claim:
+    label, fix = _describe(zeroing_op)
+    claim = Claim(damage, at(zeroing_op.site), message, label, fix, leaves=leaves, step=step)
+    claim.related = inside_library(zeroing_op.site)
+    claim.rule = "discrete-op" if zeroing_op.op in optable.DRAWS else ""
     return claim
 
 
@@ -348,9 +360,9 @@ def _constant_factor(product: Value) -> str:
     return "the other factor"
 
 
-def _describe(killer: Value) -> tuple[str, str]:
-    op = killer.op
-    if killer.constant_by_shape:
+def _describe(zeroing_op: Value) -> tuple[str, str]:
+    op = zeroing_op.op
+    if zeroing_op.constant_by_shape:
         return f"{op} over one element is a constant", "normalise another axis, or leave it out"
     if op == "normal":
         return "torch.normal sends zeros back", "use mean + std * torch.randn_like(mean)"
@@ -358,8 +370,11 @@ def _describe(killer: Value) -> tuple[str, str]:
         return f"{op} has a derivative of zero", (
             "use gradproof.ops.straight_through(hard, soft), or a smooth function while training"
         )
-    if op in optable.SCALINGS and sum(source.in_graph for source in killer.inputs) == 1:
-        return f"{_constant_factor(killer)} is zero on every step", "look at where it comes from"
+    if op in optable.SCALINGS and sum(source.in_graph for source in zeroing_op.inputs) == 1:
+        return (
+            f"{_constant_factor(zeroing_op)} is zero on every step",
+            "look at where it comes from",
+        )
     if op in optable.PRODUCTS | optable.LAYERS:
         return (
             "each factor's gradient is multiplied by a zero",
@@ -374,6 +389,6 @@ def _describe(killer: Value) -> tuple[str, str]:
             "remove the ReLU from an output; elsewhere use leaky_relu, or raise the bias"
         )
     return (
-        f"{killer.name} passes back only zeros",
+        f"{zeroing_op.name} passes back only zeros",
         "move its input into the range where the result changes",
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradproof._torch import private, stats
-from gradproof.capture.backward import makers
+from gradproof.capture.backward import nan_sources
 from gradproof.trace import optable
 from gradproof.trace.records import Backward, Edge, NonFinite, Trace, Value
 
@@ -59,7 +59,7 @@ class EdgeHooks:
         self._doubted = doubted  # the edges whose first few hooks have all read zero
         self._lock = threading.Lock()
         self._asked: Counter[Edge] = Counter()
-        self._readings: list[makers.Reading] = []  # in the order of execution
+        self._readings: list[nan_sources.Reading] = []  # in the order of execution
         self.lows: list[Any] = []  # one for each reading; None if it was only kept
         self.highs: list[Any] = []
 
@@ -86,12 +86,12 @@ class EdgeHooks:
         self._hooks.add(node.register_hook, measure)
 
     def _measure(self, node: Any, value: Value, source: Value, result: Any, incoming: Any) -> None:
-        keeps = value.op not in _UNREMARKABLE and makers.is_small(result)
-        kept = makers.context(node, value.op, result, incoming) if keeps else ()
+        keeps = value.op not in _UNREMARKABLE and nan_sources.is_small(result)
+        kept = nan_sources.context(node, value.op, result, incoming) if keeps else ()
         is_known = keeps and self._trace.edges.get(value.edge(source))
         low, high = (None, None) if is_known else stats.extremes(result)
         with self._lock:  # each device has a backward thread of its own
-            self._readings.append(makers.Reading(value, source, *kept))
+            self._readings.append(nan_sources.Reading(value, source, *kept))
             self.lows.append(low)
             self.highs.append(high)
 
@@ -107,6 +107,6 @@ class EdgeHooks:
             else:
                 edges[edge] = not low == high == 0
 
-    def find_maker(self, backward: Backward, spoiled: int, since: int) -> NonFinite:
+    def find_nan_source(self, backward: Backward, spoiled: int, since: int) -> NonFinite:
         """Say where the `spoiled` leaves' NaN was made. This waits for the device."""
-        return makers.find(backward, self._readings, self.lows, self.highs, spoiled, since)
+        return nan_sources.find(backward, self._readings, self.lows, self.highs, spoiled, since)

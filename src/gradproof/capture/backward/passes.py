@@ -93,8 +93,7 @@ class BackwardPass:
         recorder, history, values = self._recorder, self._history, self.backward.values
         hidden_writes = recorder.writes.last_unversioned > self._oldest_operation()
         is_odd = hidden_writes or self._trace.compiled or recorder.steps.stepped_in_autocast
-        is_odd = is_odd or history.has_taken
-        if self._shape in history.settled and not is_odd:
+        if self._shape in history.settled and not (is_odd or history.has_taken):
             self._leaves = {value.leaf: None for value in values if value.leaf is not None}
         else:
             self._walk()
@@ -275,15 +274,17 @@ class BackwardPass:
             root.extremes = root.extremes if loss is None else (loss, loss)
         found = NonFinite(backward, 0, None, since)
         if spoiled:
-            found = self._edges.find_maker(backward, spoiled, since)
+            found = self._edges.find_nan_source(backward, spoiled, since)
         found.step = backward.step
-        trace.non_finite.setdefault((found.maker or backward).site, found).last_at = backward.serial
+        trace.non_finite.setdefault(
+            (found.nan_source or backward).site, found
+        ).last_at = backward.serial
 
     def _is_poisoned(self) -> bool:
         """Has a step already put a NaN into the weights? All that follows is a consequence."""
         trace = self._trace
         applied = trace.spoiled & self.backward.reached
-        return bool(trace.spoiled_weights or (applied and trace.non_finite))
+        return bool(trace.non_finite_weights or (applied and trace.non_finite))
 
     def _mark_values(self, kept: Backward, keeps_graph: bool) -> None:
         backward, last = self.backward, self._trace.last_backward

@@ -29,7 +29,7 @@ class Escapes:
         self.latest: dict[Site, tuple[Cut, ...]] = {}
         self._sources: dict[Channel, list[Site]] = {}
         self._exits: set[tuple[str, int]] = set()
-        self._inlets: dict[tuple[Instruction, Any], frozenset[Channel]] = {}
+        self._flows_from: dict[tuple[Instruction, Any], frozenset[Channel]] = {}
         # Kept alive, so that no other object takes their address.
         self._floats: dict[int, tuple[float, tuple[Cut, ...]]] = {}
         self._numbers: dict[Site, float] = {}  # the latest that left at each line
@@ -38,14 +38,14 @@ class Escapes:
         self._recent: tuple[Cut, ...] = ()
 
     def left(self, site: Site, cuts: tuple[Cut, ...], result: object) -> None:
-        outlets = dataflow.outlets(site)
+        flows_to = dataflow.flows_to(site)
         if site not in self.latest:
             if site.third_party:
                 self._exits.add((site.library[0].file, site.library[0].first_line))
-            for channel in outlets.channels:
+            for channel in flows_to.channels:
                 self._sources.setdefault(channel, []).append(site)
         self.latest[site] = merge_cuts(self.latest.get(site, ()), cuts)
-        if outlets.enters_unseen:
+        if flows_to.enters_unseen:
             self._entering_unseen = merge_cuts(self._entering_unseen, cuts)
         fresh = tuple(cut for cut in cuts if cut.born > self._trace.last_backward)
         self._recent = merge_cuts(self._recent, fresh)
@@ -111,16 +111,16 @@ class Escapes:
 
     def _channels(self, frame: FrameType, wanted: Any, lookups: bool) -> frozenset[Channel]:
         instruction = self._sites.instruction(frame)
-        if (instruction, wanted) not in self._inlets:
+        if (instruction, wanted) not in self._flows_from:
             expressions = _expressions(syntax.node_at(instruction), wanted)
             scope = _Scope(frame, any(not isinstance(e, ast.Constant) for e in expressions))
             if len(expressions) == 2 and wanted and len(wanted[0]) == 1:
                 # One side of an operator is the tensor; if the other is plainly a number, take it.
                 expressions = [e for e in expressions if scope.is_number(e)] or expressions
-            self._inlets[instruction, wanted] = frozenset(
-                dataflow.inlets(expressions, scope.is_tensor, lookups)
+            self._flows_from[instruction, wanted] = frozenset(
+                dataflow.flows_from(expressions, scope.is_tensor, lookups)
             )
-        return self._inlets[instruction, wanted]
+        return self._flows_from[instruction, wanted]
 
 
 def _expressions(node: ast.AST | None, wanted: Any) -> list[ast.expr]:

@@ -19,7 +19,7 @@ from gradproof.capture.forward.cuts import Cuts
 from gradproof.capture.forward.measurements import Measurements, read_out
 from gradproof.capture.forward.python_values import Escapes, kind_of_escape, python_operands
 from gradproof.capture.forward.repeats import Repeats
-from gradproof.capture.forward.side_doors import SideDoors
+from gradproof.capture.forward.untracked_writes import UntrackedWrites
 from gradproof.capture.state.gradients import GradientLog
 from gradproof.capture.state.parameter_names import Names
 from gradproof.capture.state.steps import StepLog
@@ -82,7 +82,7 @@ class Recorder:
         self.losses = losses.Losses(trace, self.sites, readings)
         self.repeats = Repeats()
         self.checkpoints = Checkpoints(trace, self.sites, readings)
-        self.side_doors = SideDoors(self)
+        self.untracked_writes = UntrackedWrites(self)
         self.has_looked_away = False  # operations ran unseen, for a reason that is listed
         self.escapes = Escapes(trace, self.sites)
         self.cuts = Cuts(trace, self.sites)
@@ -107,10 +107,10 @@ class Recorder:
         if op.escape is not None:
             self.escape(call, result)
         elif op.name == "data_ptr":
-            self.side_doors.took_address(call)
+            self.untracked_writes.took_address(call)
         else:
             if op.writes_unasked:
-                self.side_doors.after_layer(call)
+                self.untracked_writes.after_layer(call)
             self.finish(call, result)
 
     def begin(

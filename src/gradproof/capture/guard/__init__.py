@@ -1,1 +1,1 @@
-"""What stays on between recorded steps: cheap checks, which wake the recorder or find a NaN."""
+"""What stays on between recorded steps: cheap checks, which request recording or find a NaN."""

@@ -10,7 +10,7 @@ import torch
 
 from gradproof._torch import stats
 from gradproof.capture.forward.recorder import Recorder
-from gradproof.capture.guard.alarms import Alarms
+from gradproof.capture.guard.requests import RecordingRequests
 from gradproof.capture.state.steps import RunningStep
 from gradproof.trace.ledger import Norms
 from gradproof.trace.training import Leaf, Optimizer, Sizes, Step
@@ -23,8 +23,8 @@ _LONGEST_GAP = 64  # steps between two looks at whether the weights move
 class CourseLog:
     """Fills `trace.course`. When that is full, every other point goes, and the stride doubles."""
 
-    def __init__(self, recorder: Recorder, alarms: Alarms) -> None:
-        self._recorder, self._alarms = recorder, alarms
+    def __init__(self, recorder: Recorder, requests: RecordingRequests) -> None:
+        self._recorder, self._requests = recorder, requests
         self._stride = _FIRST_STRIDE
         self._due: MutableMapping[Optimizer, int] = weakref.WeakKeyDictionary()
         self._before: tuple[RunningStep, list[torch.Tensor | None], Norms] | None = None
@@ -69,7 +69,7 @@ class CourseLog:
             leaf.has_moved |= bool(each.change)
         still = {leaf for leaf, each in sizes.items() if each.gradient and each.change == 0}
         if still - self._still and not optimizer.zero_rate_since:
-            self._alarms.ring("still weights", step.number)
+            self._requests.add("still weights", step.number)
         self._still |= still
         self._add(step.number, sizes)
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from gradproof._torch import private, readings, stats
-from gradproof.capture.backward import makers
+from gradproof.capture.backward import nan_sources
 from gradproof.capture.backward.edge_hooks import NodeHooks
 from gradproof.capture.backward.passes import is_scaled
 from gradproof.capture.guard import saved_values
@@ -59,8 +59,10 @@ class Evidence:
         for source, result in zip(self.shape.inputs[number], results, strict=False):
             if result is None or source == CONSTANT:
                 continue
-            if makers.is_small(result):
-                self._add(number, source, makers.context(node, op, result, incoming), None, None)
+            if nan_sources.is_small(result):
+                self._add(
+                    number, source, nan_sources.context(node, op, result, incoming), None, None
+                )
             elif op not in optable.FINITE_DERIVATIVE or result.numel() <= _LARGEST:
                 self._add(number, source, (), *stats.extremes(result))
 
@@ -72,23 +74,25 @@ class Evidence:
 
     def locate(self, labels: Labels, spoiled: int) -> NonFinite:
         """Say what made the NaN of these leaves, if it was this pass. This waits for the device."""
-        backward, values, _ = self._retell(labels)
+        backward, values, _ = self._reconstruct(labels)
         edges = [
-            makers.Reading(values[n], values[source], *kept) for n, source, kept in self._edges
+            nan_sources.Reading(values[n], values[source], *kept) for n, source, kept in self._edges
         ]
         lows, highs = readings.now(self._lows), readings.now(self._highs)
-        found = makers.find(backward, edges, lows, highs, spoiled or backward.reached, since=0)
-        found.leaves = spoiled or (backward.reached if found.maker and not self.is_harmless else 0)
-        found.step, found.last_at, found.is_retold = self.step, backward.serial, True
-        labels.owed = [
+        found = nan_sources.find(backward, edges, lows, highs, spoiled or backward.reached, since=0)
+        found.leaves = spoiled or (
+            backward.reached if found.nan_source and not self.is_harmless else 0
+        )
+        found.step, found.last_at, found.is_reconstructed = self.step, backward.serial, True
+        labels.unlocated = [
             (value, keys)
-            for value, keys in labels.owed
-            if value is found.maker or saved_values.is_suspect(value)
+            for value, keys in labels.unlocated
+            if value is found.nan_source or saved_values.is_suspect(value)
         ]
         return found
 
-    def _retell(self, labels: Labels) -> Retold:
-        retold = labels.retell(self.shape, self._roots)
+    def _reconstruct(self, labels: Labels) -> Retold:
+        retold = labels.reconstruct(self.shape, self._roots)
         backward = retold.backward
         backward.step, backward.accumulates = self.step, self.accumulates
         backward.scaled = is_scaled(backward.values)

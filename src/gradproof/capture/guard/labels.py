@@ -45,7 +45,9 @@ class Labels:
         self._registry = registry
         self._table: dict[int, Label | None] = {}  # None for a key that fits several lines
         self.parts: set[object] = set()  # of all the shapes that were learnt
-        self.owed: list[tuple[Value, Keys]] = []  # values whose line a recorded step may yet tell
+        self.unlocated: list[
+            tuple[Value, Keys]
+        ] = []  # values whose line a recorded step may yet tell
 
     def learn(self, graph: Graph) -> None:
         shape = graph.shape
@@ -63,7 +65,9 @@ class Labels:
             label = labels[number] = _label(stamp) if stamp else labels.get(parent)
             if label is not None and shape.inputs[number]:
                 self._enter(keys, label)
-        self.owed = [(value, keys) for value, keys in self.owed if not self._name(value, keys)]
+        self.unlocated = [
+            (value, keys) for value, keys in self.unlocated if not self._name(value, keys)
+        ]
 
     def _enter(self, keys: Keys, label: Label) -> None:
         for key in keys:
@@ -80,11 +84,11 @@ class Labels:
             value.is_placed = True
         return label
 
-    def retell(self, shape: Shape, roots: int) -> Retold:
+    def reconstruct(self, shape: Shape, roots: int) -> Retold:
         trace, leaves, keys = self._registry.trace, dict(shape.leaves), _keys_of(shape)
         values: dict[int, Value] = {}
         labels: list[Label | None] = [None] * len(keys)
-        self.owed = []
+        self.unlocated = []
         for number in _oldest_first(shape):
             trace.tick()  # leaves room for a constant that it takes
             if number in leaves:
@@ -96,7 +100,7 @@ class Labels:
                 labels[number] = self._name(value, keys[number])
                 if labels[number] is None and shape.kinds[number] != private.LEAF_NODE:
                     value.is_placed = False
-                    self.owed.append((value, keys[number]))
+                    self.unlocated.append((value, keys[number]))
             value.first_backward = value.serial
             values[number] = value
         ends, newest_first = [values[n] for n in range(roots)], list(values.values())[::-1]

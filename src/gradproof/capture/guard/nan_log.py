@@ -12,7 +12,7 @@ from gradproof.capture.forward.recorder import Recorder
 from gradproof.capture.guard.evidence import Evidence
 from gradproof.capture.guard.labels import Labels
 from gradproof.trace.ledger import Norms
-from gradproof.trace.records import NonFinite, SpoiledWeights
+from gradproof.trace.records import NonFinite, NonFiniteWeights
 from gradproof.trace.training import Leaf, Optimizer, Step, bits, union
 
 _MOST_PASSES = 256  # between two steps
@@ -30,7 +30,7 @@ def not_finite(leaves: list[Leaf], norms: Norms) -> int:
 
 
 class NanLog:
-    """Fills `trace.non_finite` and `trace.spoiled_weights`, as the recorder does when awake."""
+    """Fills `trace.non_finite` and `trace.non_finite_weights`, as in recorded steps."""
 
     def __init__(self, recorder: Recorder, labels: Labels) -> None:
         self._recorder, self._trace, self._labels = recorder, recorder.trace, labels
@@ -101,14 +101,14 @@ class NanLog:
         for evidence in (each for each in passes if leaves or each.is_lost):
             with readings.waits_allowed():
                 attempt = evidence.locate(self._labels, leaves & evidence.shape.reached)
-            if attempt.maker is not None or evidence.is_lost:
+            if attempt.nan_source is not None or evidence.is_lost:
                 found = attempt
                 break
             found = found or attempt
         if leaves:  # what the program has got over is no part of this
             known.clear()
         if found is not None and len(known) < _MOST_LINES:
-            known.setdefault((found.maker or found.backward).site, found)
+            known.setdefault((found.nan_source or found.backward).site, found)
         return found
 
     def weigh_all(self) -> None:
@@ -130,8 +130,8 @@ class NanLog:
             steps = [pair for pair in self._last_step.items() if pair[0].leaves & spoiled]
             if steps:
                 optimizer, step = max(steps, key=lambda pair: pair[1].last or pair[1].number)
-                found = SpoiledWeights(optimizer, step.site, step.last or step.number, spoiled)
-                self._trace.spoiled_weights[:] = [found]
+                found = NonFiniteWeights(optimizer, step.site, step.last or step.number, spoiled)
+                self._trace.non_finite_weights[:] = [found]
             else:
                 self._blame(list(self._passes)[::-1], spoiled)
         if spoiled or self.spoiled:

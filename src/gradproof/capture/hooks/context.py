@@ -17,9 +17,9 @@ from gradproof.capture.backward.history import BackwardHistory
 from gradproof.capture.backward.passes import BackwardPass
 from gradproof.capture.check import Checks, Hook
 from gradproof.capture.forward.recorder import Recorder
-from gradproof.capture.guard.lookout import Lookout
-from gradproof.capture.guard.quiet_pass import QuietPass
-from gradproof.capture.guard.sentry import Sentry
+from gradproof.capture.guard.monitor import Monitor
+from gradproof.capture.guard.step_monitor import StepMonitor
+from gradproof.capture.guard.unrecorded_pass import UnrecordedPass
 from gradproof.capture.state.steps import StepLog
 from gradproof.config import Settings
 from gradproof.source.frames import frames
@@ -65,37 +65,37 @@ class Context:
         self.progressed = progressed  # to call when a step or a backward pass has ended
         self.abort = abort  # to call when our own code has failed
         self.active = False
-        self.asleep = False  # under a guard: the hooks stay, and no operation is recorded
+        self.is_unrecorded = False  # under a guard: the hooks stay, and no operation is recorded
         self.is_listening = False  # nothing is recorded, but checks are told of operations
-        self.lookout: Lookout | None = None  # under a guard
+        self.monitor: Monitor | None = None  # under a guard
         self.switched_at: deque[object] = deque(maxlen=8)  # the latest `no_grad`s that checks know
         self.threads: set[int] = set()  # those whose operations are seen
         self.mode = TorchFunctionMode()
         self.patches: list[Hook] = []
 
     @property
-    def steps(self) -> StepLog | Sentry:
+    def steps(self) -> StepLog | StepMonitor:
         """Who is told of an optimizer's step."""
-        return self.lookout.sentry if self.lookout and self.asleep else self.recorder.steps
+        return self.monitor.steps if self.monitor and self.is_unrecorded else self.recorder.steps
 
     def begin_pass(
         self, outputs: Sequence[Any], targets: Sequence[Any], accumulates: bool, frame: FrameType
-    ) -> BackwardPass | QuietPass:
-        if self.lookout and self.asleep:
-            return self.lookout.begin_pass(outputs, accumulates, frame)
+    ) -> BackwardPass | UnrecordedPass:
+        if self.monitor and self.is_unrecorded:
+            return self.monitor.begin_pass(outputs, accumulates, frame)
         running = BackwardPass(self.backwards, outputs, targets, accumulates, frame)
-        if self.lookout:
-            self.lookout.learn(outputs, frame)
+        if self.monitor:
+            self.monitor.learn(outputs, frame)
         return running
 
     def request_recording(self, reason: str, onset: int) -> None:
         """Ask the guard to record a few steps, for something that began in step `onset`."""
-        if self.lookout is not None and self.asleep:
-            self.lookout.alarms.ring(reason, onset)
+        if self.monitor is not None and self.is_unrecorded:
+            self.monitor.requests.add(reason, onset)
 
     def listen(self) -> None:
         """Between recorded steps: tell the checks of operations, until a backward or a step."""
-        if self.asleep and not self.is_listening and may_add_mode():
+        if self.is_unrecorded and not self.is_listening and may_add_mode():
             self.is_listening = True
             self.resume(True)
 
@@ -116,13 +116,13 @@ class Context:
         return private.remove_mode(self.mode)
 
     def resume(self, had_mode: bool) -> None:
-        wanted = self.active and (self.is_listening or not self.asleep)
+        wanted = self.active and (self.is_listening or not self.is_unrecorded)
         if had_mode and wanted and not private.has_mode(self.mode):
             private.add_mode(self.mode)
             self.threads.add(threading.get_ident())
 
     def is_recording(self) -> bool:
-        is_on = self.active and not self.asleep
+        is_on = self.active and not self.is_unrecorded
         return is_on and private.has_mode(self.mode) and not private.in_transform()
 
     def safely(self, action: Callable[..., Result], *args: object) -> Result | None:

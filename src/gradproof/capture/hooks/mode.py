@@ -50,7 +50,7 @@ class Mode(TorchFunctionMode):
         if op.metadata_only:
             return func(*args, **kwargs)
         context = self._context
-        if (context.asleep and not context.is_listening) or not context.active:
+        if (context.is_unrecorded and not context.is_listening) or not context.active:
             self.retire()
             return func(*args, **kwargs)
         recorder = context.recorder
@@ -74,7 +74,7 @@ class Mode(TorchFunctionMode):
                 recorder.sites.at(frame)
             )
             run = None if skips else self._compute
-        if run is None or context.asleep:
+        if run is None or context.is_unrecorded:
             result = invoke(func, args, kwargs)
         else:
             result = run(invoke, func, op, args, kwargs, frame)

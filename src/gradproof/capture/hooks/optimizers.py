@@ -86,15 +86,15 @@ class StepHooks(threading.local):
         return context.steps.begin(optimizer, context.recorder.sites.deep(frame), frame)
 
     def _read_gradients(self, step: RunningStep) -> None:
-        context, lookout = self._context, self._context.lookout
+        context, monitor = self._context, self._context.monitor
         is_first = not step.has_read
         context.safely(context.steps.read_gradients, step)
         if is_first:
             context.checks.call("before_step", step)
-        if lookout is not None:
-            context.safely(lookout.course.before_update, step)
-            if lookout.before_update is not None and context.active:
-                lookout.before_update(step)
+        if monitor is not None:
+            context.safely(monitor.course.before_update, step)
+            if monitor.before_update is not None and context.active:
+                monitor.before_update(step)
 
     def _watched(self, running: _Running, closure: Callable[..., Any]) -> Callable[..., Any]:
         context = self._context
@@ -117,8 +117,8 @@ class StepHooks(threading.local):
             return
         self._running = None
         context.safely(context.steps.end, running.step)
-        if context.lookout is not None:
-            context.safely(context.lookout.course.after_update, running.step)
+        if context.monitor is not None:
+            context.safely(context.monitor.course.after_update, running.step)
         context.checks.call("after_step", running.step)
         context.resume(running.had_mode)
         context.progressed()

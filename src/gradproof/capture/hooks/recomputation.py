@@ -57,7 +57,7 @@ class Recomputation:
 
         def describe(tensor: Any) -> Any:
             own = checks["default"](tensor)
-            if context.asleep or not isinstance(own, dict):
+            if context.is_unrecorded or not isinstance(own, dict):
                 return own
             description, sample = _Description(own), context.recorder.checkpoints.sample
             description.context = context

@@ -117,7 +117,7 @@ def _entered_inference(context: Context, frame: FrameType, _: None, switch: Any)
 
 def _asked_for_scale(context: Context, frame: FrameType, _: float, scaler: Any) -> None:
     """A program that asks between backward and the step allows for the scale itself."""
-    if not context.asleep:
+    if not context.is_unrecorded:
         context.recorder.gradients.tell(context.recorder.gradients.ledger.unscaled)
 
 

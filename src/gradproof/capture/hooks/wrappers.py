@@ -15,7 +15,7 @@ from gradproof._torch import private
 from gradproof._torch.operations import Op
 from gradproof._torch.patches import Patch
 from gradproof.capture.forward import custom_functions
-from gradproof.capture.hooks import asleep, gathers
+from gradproof.capture.hooks import gathers, unrecorded
 from gradproof.capture.hooks.context import Context
 from gradproof.capture.hooks.derivatives import Derivatives
 from gradproof.capture.hooks.mode import Mode
@@ -67,7 +67,7 @@ def _engine(steps: StepHooks, context: Context, run: Function) -> Function:
 
         steps.recover()
         context.is_listening = False
-        if threading.get_ident() not in context.threads and not context.asleep:
+        if threading.get_ident() not in context.threads and not context.is_unrecorded:
             context.trace.unobserved[_OLD_THREAD] = None
         _, keeps_graph, creates_graph, targets = args[:4]
         accumulates = bool(kwargs.get("accumulate_grad"))
@@ -173,8 +173,8 @@ def _rewrapped(context: Context, source: Any, result: Any) -> None:
     frame = context.recorder.sites.caller(sys._getframe(1))
     if context.is_recording():
         context.safely(context.recorder.rewrap, source, result, frame)
-    elif context.asleep and isinstance(result, torch.nn.Parameter):
-        context.safely(asleep.made, context, result, frame)
+    elif context.is_unrecorded and isinstance(result, torch.nn.Parameter):
+        context.safely(unrecorded.made, context, result, frame)
 
 
 def _add_param_group(context: Context, original: Function) -> Function:
@@ -200,7 +200,7 @@ def _zero_grad(context: Context, original: Function) -> Function:
 
     @functools.wraps(original)
     def zero_grad(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        had_mode = not is_compiling() and not context.asleep and context.pause()
+        had_mode = not is_compiling() and not context.is_unrecorded and context.pause()
         try:
             original(optimizer, *args, **kwargs)
         finally:

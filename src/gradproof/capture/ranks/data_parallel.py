@@ -124,7 +124,7 @@ class _Followed:
         self._stop_awaiting()
 
     def await_outside_use(self) -> None:
-        if not self._context.asleep or self._lapse is not None:  # the recorder may be woken
+        if not self._context.is_unrecorded or self._lapse is not None:  # recording may begin again
             self._context.recorder.awaited.update(dict.fromkeys(self._hooked, self._used_outside))
 
     def _stop_awaiting(self) -> None:
@@ -164,14 +164,14 @@ class _Followed:
         """A guard is not recording. If the wrapper was not called, it should look for the line."""
         was_called = self._armed is not None
         self._filled(1, site)
-        if not was_called and not self._trace.compiled and self._context.lookout is not None:
+        if not was_called and not self._trace.compiled and self._context.monitor is not None:
             self._lapse = "unarmed", site
-            self._context.lookout.alarms.ring("ranks", step)
+            self._context.monitor.requests.add("ranks", step)
 
     def stepping(self, leaves: int, site: Site, step: int) -> None:
         if not leaves & self._leaves:
             return
-        if self._context.asleep:
+        if self._context.is_unrecorded:
             self._presume_backward(site, step)
         self._settle()
         lapse = self._lapse if self._has_filled else ("no-backward", site)
@@ -218,4 +218,4 @@ class _Followed:
         writes = (w for _, t in self._members() for w in self._context.recorder.writes.of(t))
         steps = {write.step for write in writes if write.op != optable.STEP}
         steps.add(self._trace.replication.weights_sent_in)
-        return self._context.lookout is not None or (step > 1 and step in steps)
+        return self._context.monitor is not None or (step > 1 and step in steps)

@@ -12,7 +12,7 @@ from gradproof._torch import stats
 from gradproof._torch.readings import Readings
 from gradproof.capture.state.tensors import Registry
 from gradproof.trace.ledger import Norms
-from gradproof.trace.records import SpoiledWeights, Trace
+from gradproof.trace.records import NonFiniteWeights, Trace
 from gradproof.trace.training import Leaf, Optimizer, Step
 
 _FIRST_COUNT = 4  # steps; the elements that have moved are counted again each time that it doubles
@@ -70,9 +70,9 @@ class Weights:
             if norm != before and norm is not None and before is not None and math.isfinite(before):
                 leaf.updated = leaf.has_moved = True
                 spoiled |= 0 if math.isfinite(norm) else leaf.bit
-        if spoiled and not step.non_finite and not self._trace.spoiled_weights:
-            found = SpoiledWeights(optimizer, step.site, step.number, spoiled)
-            self._trace.spoiled_weights.append(found)
+        if spoiled and not step.non_finite and not self._trace.non_finite_weights:
+            found = NonFiniteWeights(optimizer, step.site, step.number, spoiled)
+            self._trace.non_finite_weights.append(found)
         self.look_for_updates(leaf for leaf in leaves if step.present & leaf.bit)
 
     def look_for_updates(self, leaves: Iterable[Leaf]) -> None:

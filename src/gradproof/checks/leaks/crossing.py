@@ -39,7 +39,7 @@ def between(replay: Replay, one: Inputs, others: Inputs, count: int) -> tuple[No
 
 def _scrambles(node: Node, changed: Tensor, count: int) -> bool:
     """A new axis has as many entries as there are samples, and one sample is spread along it."""
-    before, after = node.inputs[0].shape if node.inputs else (), changed.shape
+    before, after = node.inputs[0].shape if node.inputs else torch.Size(), changed.shape
     if node.name == "repeat":
         return len(before) == len(after) and before[0] == count < after[0]
     if node.name not in _RESHAPES:

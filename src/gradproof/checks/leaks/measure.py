@@ -66,7 +66,7 @@ class Leaks(Check):
         first = weight[0] if isinstance(weight, list | tuple) and weight else weight
         if isinstance(first, torch.nn.Parameter):
             leaf = self.context.recorder.registry.known_leaf(first)
-            self._made[private.storage(first)] = leaf and leaf.made
+            self._made[private.storage(first)] = leaf.made if leaf else None
 
     def before_backward(self, call: BackwardCall) -> None:
         if self._tape is not None and call.accumulates:

@@ -105,7 +105,7 @@ class Prober:
         for axis, count, one, others, by_one in mixing[:1]:
             node, scramble = crossing.between(self._replay, one, others, count)
             leak = self._add(Kind.SAMPLES, self._sample_map(axis, count, by_one), node)
-            leak.scramble = scramble and self._place(scramble)
+            leak.scramble = self._place(scramble) if scramble else None
             leak.is_single = _is_single(node, count)
             leak.is_shuffled = bool(
                 (origin := recognition.batching(main.slot)) and origin.is_shuffled

@@ -103,7 +103,8 @@ class Tape:
         node = Node(
             op.name,
             call.function,
-            *mapped((call.args, kwargs), Tensor, self.slot),
+            mapped(call.args, Tensor, self.slot),
+            mapped(kwargs, Tensor, self.slot),
             inputs,
             site,
             (device, torch.get_autocast_dtype(device)) if has_autocast else None,

@@ -38,7 +38,7 @@ class Run:
     def site(self) -> Site | None:
         """The line that sets the rate."""
         optimizer = self.history.optimizer
-        return optimizer and (optimizer.made or optimizer.stepped_at)
+        return (optimizer.made or optimizer.stepped_at) if optimizer else None
 
     @cached_property
     def line(self) -> LossLine | None:

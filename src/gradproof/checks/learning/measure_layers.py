@@ -166,5 +166,5 @@ def _corner(weight: torch.Tensor) -> torch.Tensor:
 def _twins(matrix: torch.Tensor, must_differ_from_zero: bool = False) -> torch.Tensor:
     """The share of rows that equal the next row."""
     gaps, sizes = (matrix[1:] - matrix[:-1]).norm(dim=1), matrix[1:].norm(dim=1)
-    are_twins = gaps < 1e-3 * sizes if must_differ_from_zero else gaps == 0
+    are_twins: torch.Tensor = gaps < 1e-3 * sizes if must_differ_from_zero else gaps == 0
     return are_twins.float().mean()

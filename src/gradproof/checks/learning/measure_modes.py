@@ -73,7 +73,7 @@ class TrainingInEvalMode(Check):
     def before_backward(self, call: BackwardCall) -> None:
         for switch in self._switches.values() if self._switches and call.accumulates else ():
             if not switch.at_backward:
-                stack = (frame.f_code for frame in frames(sys._getframe()))
+                stack = [frame.f_code for frame in frames(sys._getframe())]
                 switch.found.has_returned = switch.caller not in stack
             switch.at_backward += 1
 
@@ -163,7 +163,7 @@ class NoisyMeasurements(Check):
         if is_on:
             if not self.context.checks.by_operation[""]:  # no check is following every operation
                 self.context.stop_listening()
-        elif self.context.asleep:
+        elif self.context.is_unrecorded:
             self._entries[key := (id(frame.f_code), frame.f_lasti)] += 1
             if self._entries[key].bit_count() == 1 and not private.in_backward():
                 self.context.listen()

@@ -72,4 +72,4 @@ def _nan_distance(found: NonFinite | None) -> int:
     origin = None if found is None else origin_of(found)
     if origin is not None:
         return int(origin.was_given)
-    return 2 if found is not None and found.maker is None else 0
+    return 2 if found is not None and found.nan_source is None else 0

@@ -87,7 +87,7 @@ def _receive(reader: int, child: int, seconds: float) -> tuple[bool, Any]:
     pipe = select.poll()
     pipe.register(reader)
     while not pipe.poll(1000 * _PATIENCE):
-        idle_looks = idle_looks + 1 if _is_asleep(child) else 0
+        idle_looks = idle_looks + 1 if _is_unrecorded(child) else 0
         if idle_looks == _MOST_IDLE_LOOKS:
             raise Inconclusive("it waits for another thread or process")
         if time.monotonic() > deadline:
@@ -99,7 +99,7 @@ def _receive(reader: int, child: int, seconds: float) -> tuple[bool, Any]:
             raise Inconclusive("it writes to shared memory, or crashes when called again") from None
 
 
-def _is_asleep(process: int) -> bool:
+def _is_unrecorded(process: int) -> bool:
     try:
         return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2].startswith("S")
     except OSError:  # It has just ended.

@@ -10,7 +10,7 @@ from gradproof.report import course
 from gradproof.report.model import Report
 from gradproof.report.scale import Scale
 
-_LINES = 14
+_LINES = 8  # more can't be told apart by colour
 _DECADES = 16
 _TICKS = 5
 _FLOOR = 92  # the foot of the scale; the strip below it is for zero

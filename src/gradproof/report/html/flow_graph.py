@@ -1,4 +1,4 @@
-"""The road from the parameters to the loss: folded to modules, and cropped around the break."""
+"""The path from the parameters to the loss: folded to modules, and cropped around the break."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ class Node:
     label: str
     caption: str = ""
     modules: tuple[str, ...] = field(default=(), hash=False)  # there may be thousands
-    target: Node | None = None  # of a cut: one line may cut several roads
+    target: Node | None = None  # of a cut: one line may cut several paths
 
 
 # Edges run the way values do. Their "kind" is "live", "dead", "unseen", "cut" or "stop".
 Graph: TypeAlias = Any  # a networkx.DiGraph of Nodes
 
 
-def road(report: Report) -> Graph:
+def flow_graph(report: Report) -> Graph:
     faults = [flow for flow in report.flow if flow.cut and _is_blamed(flow.cut, report)]
     nodes = _nodes(report, faults)
     graph = nx.DiGraph()
@@ -104,7 +104,7 @@ def _light_up(graph: Graph, loss: Node) -> None:
     """Mark the edges that carry a gradient. It passes through frozen modules on its way."""
     for node in list(graph):
         if node.kind in ("updated", "reached") and not graph.out_degree(node):
-            graph.add_edge(node, loss, kind="unseen")  # there is a road: a gradient came
+            graph.add_edge(node, loss, kind="unseen")  # there is a path: a gradient came
     waiting = [node for node in graph if node.kind in ("updated", "reached", "mixed")]
     while waiting:
         for _, target, edge in graph.out_edges(waiting.pop(), data=True):
@@ -168,6 +168,8 @@ def _more(hidden: list[Node]) -> Node:
     modules = tuple(name for node in hidden for name in node.modules)
     starved = sum(len(node.modules) for node in hidden if node.kind == "starved")
     cuts = sum(node.kind == "cut" for node in hidden)
-    notes = [f"{starved} starved"] * bool(starved) + [wording.count(cuts, "cut")] * bool(cuts)
+    notes = [f"{starved} without gradient"] * bool(starved) + [wording.count(cuts, "cut")] * bool(
+        cuts
+    )
     label = wording.count(len(modules), "more module") if modules else "more"
     return Node("more", label, ", ".join(notes), modules)

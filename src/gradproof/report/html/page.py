@@ -16,7 +16,7 @@ from gradproof.report.coverage import coverage
 from gradproof.report.excerpt import Line, diff, excerpt, indent
 from gradproof.report.html.course_plot import plot
 from gradproof.report.html.curve_plot import panels
-from gradproof.report.html.flow_graph import road
+from gradproof.report.html.flow_graph import flow_graph
 from gradproof.report.html.graph_layout import draw
 from gradproof.report.model import Report
 from gradproof.report.scale import Scale
@@ -49,7 +49,7 @@ def _render(template: str, report: Report) -> str:
         .render(
             report=report,
             wrapper=wrapper,
-            drawing=draw(road(report)) if report.flow else None,
+            drawing=draw(flow_graph(report)) if report.flow else None,
             rows=[(r, n + [None] * (columns - len(n))) for r, n in zip(rows, norms, strict=True)],
             reaches=terms.matrix(report, _TERM_GROUPS) if report.terms else [],
             plot=plot(report),

@@ -25,7 +25,7 @@ _STYLES = {
     "vanishing": "bold yellow",
     "stalled": "bold magenta",
 }
-_FIGURES = ("reached", "gradient", "update/weight")  # these are set to the right
+_FIGURES = ("with gradient", "gradient", "update/weight")  # these are set to the right
 _GAP = "  "
 _SHORTEST_NAME = 10
 
@@ -36,7 +36,7 @@ def parameter_table(parameters: list[Parameter], screen: Screen, limit: int) -> 
     rows = module_groups.rows(parameters, limit)
     columns = {
         "module": [screen.text(row.label) for row in rows],
-        "reached": [Text(f"{row.reached}/{len(row.parameters)}") for row in rows],
+        "with gradient": [Text(f"{row.reached}/{len(row.parameters)}") for row in rows],
         "gradient": [Text(wording.size(row.last_norm)) for row in rows],
         "by step": [screen.text(_trend(row.norms(_TREND_COLUMNS)), "blue") for row in rows],
         "state": [_states(row.states, screen) for row in rows],
@@ -44,7 +44,7 @@ def parameter_table(parameters: list[Parameter], screen: Screen, limit: int) -> 
     has_trend = any(len(cell.plain.strip()) > 1 for cell in columns["by step"])
     if _excess(columns, screen) > 0 or not has_trend or screen.safe(_BARS) != _BARS:
         del columns["by step"]
-    return _laid_out(columns, screen, spare=("gradient", "reached"))
+    return _laid_out(columns, screen, spare=("gradient", "with gradient"))
 
 
 def course_table(report: Report, screen: Screen, limit: int) -> Iterator[Text]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from gradproof.report.terminal.screen import Screen
 from gradproof.report.terminal.table import course_table, parameter_table
 from gradproof.source.location import Location
 
+_HAS_ADVICE = re.compile(r"--\w|gradproof|\brank")
 _FRAME = "bold blue"
 _SEVERITY = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 _SIGN = {"-": "red", "+": "green"}
@@ -39,14 +41,15 @@ def findings_lines(
 def closing(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> Iterator[Text]:
     """All that follows the findings."""
     report = module_groups.with_readable_names(report)
-    rows = 60 if verbose else 12
-    has_table = report.parameters and (verbose or report.status == "clean")
+    is_alone = not any(finding.is_shown for finding in report.findings)
+    rows = 60 if verbose else 12 if is_alone else 5  # a table must not push a finding out of sight
+    has_table = report.parameters and (verbose or report.verdict == "ok")
     sections = (
         parameter_table(report.parameters, screen, rows) if has_table else [],
-        _terms(report, screen, None if verbose else 12),
+        _terms(report, screen, None if verbose else rows if is_alone else 3),
         curve_lines(report.learning, screen),
         course_table(report, screen, rows),
-        _unobserved(report, screen),
+        _unobserved(report, screen, not verbose and notes_hint.startswith("use")),
     )
     for lines in filter(None, map(list, sections)):
         yield from lines
@@ -69,7 +72,7 @@ def concise(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> I
     for line in course.sentences(report.course) if report.course else []:
         yield screen.text(f"over the run: {line}")
     yield from curve_lines(report.learning, screen)
-    yield from _unobserved(report, screen)
+    yield from _unobserved(report, screen, False)
     yield from verdict(report, screen, "" if verbose else notes_hint, None if verbose else 4)
 
 
@@ -127,8 +130,12 @@ def _terms(report: Report, screen: Screen, limit: int | None) -> Iterator[Text]:
         yield screen.text(f"  and {len(described) - limit:,} more", "dim")
 
 
-def _unobserved(report: Report, screen: Screen) -> Iterator[Text]:
-    for blind_spot in wording.not_seen(report):
+def _unobserved(report: Report, screen: Screen, is_brief: bool) -> Iterator[Text]:
+    """In brief, what the user can do nothing about is only counted."""
+    every = wording.not_seen(report)
+    minor = [line for line in report.unobserved if is_brief and not _HAS_ADVICE.search(line)]
+    more = [f"{wording.count(len(minor), 'part')} of the run (use --verbose)"] * bool(minor)
+    for blind_spot in [line for line in every if line not in minor] + more:
         yield from screen.wrap(screen.text("not seen: ", "bold yellow"), screen.text(blind_spot))
 
 

@@ -1,4 +1,4 @@
-"""Checks each optimizer step while the recorder sleeps, for the price of its gradients' norms."""
+"""Checks each optimizer step between recorded steps, for the price of its gradients' norms."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import torch
 
 from gradproof._torch import private, readings, stats
 from gradproof.capture.forward.recorder import Recorder
-from gradproof.capture.guard.alarms import Alarms
 from gradproof.capture.guard.nan_log import NanLog, not_finite
+from gradproof.capture.guard.requests import RecordingRequests
 from gradproof.capture.guard.shapes import Shape
 from gradproof.capture.state.steps import RunningStep, parameters_of, rates_of
 from gradproof.source.sites import Site
@@ -25,26 +25,26 @@ _MISSING_FOR, _ZERO_FOR = 3, 16
 
 
 @dataclass
-class _Post:
+class _LastStep:
     """One optimizer, as it was at its last step."""
 
     record: Optimizer
     layout: list[tuple[int, bool]]  # each parameter's id, and whether it requires a gradient
     leaves: list[Leaf]  # those that do
     trainable: int
-    ended: dict[str, int] = field(default_factory=dict)  # for whom an alarm has rung, by its kind
+    ended: dict[str, int] = field(default_factory=dict)  # leaves that recording was requested for
     # Some leaves, each with the id and the version of the gradient that the last step applied.
     applied: list[tuple[Leaf, int, int]] = field(default_factory=list)
     uncleared: int = 0  # the leaves that were last found so
 
 
-class Sentry:
+class StepMonitor:
     """Has the methods of `StepLog`."""
 
-    def __init__(self, recorder: Recorder, alarms: Alarms, nans: NanLog) -> None:
+    def __init__(self, recorder: Recorder, requests: RecordingRequests, nans: NanLog) -> None:
         self._recorder, self._trace = recorder, recorder.trace
-        self._alarms, self._nans = alarms, nans
-        self._posts: MutableMapping[torch.optim.Optimizer, _Post] = weakref.WeakKeyDictionary()
+        self._requests, self._nans = requests, nans
+        self._posts: MutableMapping[torch.optim.Optimizer, _LastStep] = weakref.WeakKeyDictionary()
 
     def begin(self, optimizer: torch.optim.Optimizer, site: Site, frame: FrameType) -> RunningStep:
         post = self._posts.get(optimizer)
@@ -57,8 +57,8 @@ class Sentry:
             step, leaves = full.step, [leaf for leaf in full.leaves if leaf.trainable]
             if post is None or post.layout != layout:
                 if post is not None or not full.record.earlier_calls:
-                    self._alarms.ring("parameters", step.number)
-                post = self._posts[optimizer] = _Post(full.record, layout, leaves, bits(leaves))
+                    self._requests.add("parameters", step.number)
+                post = self._posts[optimizer] = _LastStep(full.record, layout, leaves, bits(leaves))
         step.trainable = post.trainable
         return RunningStep(optimizer, post.record, post.leaves, step, [])
 
@@ -69,7 +69,7 @@ class Sentry:
         read = partial(self._read, self._posts[running.optimizer], running.step, skips)
         self._recorder.readings.later(read, norms)
 
-    def _read(self, post: _Post, step: Step, skips: bool, norms: Norms) -> None:
+    def _read(self, post: _LastStep, step: Step, skips: bool, norms: Norms) -> None:
         step.non_finite = not_finite(post.leaves, norms)
         step.skipped |= skips and bool(step.non_finite)
         flowing = [leaf for leaf, norm in zip(post.leaves, norms, strict=True) if norm]
@@ -84,7 +84,7 @@ class Sentry:
             self._look_for_ends(post, step, norms)
         self._nans.before_update(post.record, step)
 
-    def _look_for_ends(self, post: _Post, step: Step, norms: Norms) -> None:
+    def _look_for_ends(self, post: _LastStep, step: Step, norms: Norms) -> None:
         pairs = list(zip(post.leaves, norms, strict=True))
         for kind, patience, leaves in (
             ("no gradient", _MISSING_FOR, [leaf for leaf, norm in pairs if not norm]),
@@ -92,12 +92,12 @@ class Sentry:
         ):
             ended = [f for f in leaves if f.nonzero_gradients.has_ended(step.number, patience)]
             if new := [leaf for leaf in ended if not leaf.bit & post.ended.get(kind, 0)]:
-                self._alarms.ring(kind, max(leaf.nonzero_gradients.last for leaf in new) + 1)
+                self._requests.add(kind, max(leaf.nonzero_gradients.last for leaf in new) + 1)
             post.ended[kind] = bits(ended)
         # Each set of places is a kind of its own, so many like models don't use up its turns.
         never = [n for n, (f, _) in enumerate(pairs) if not f.nonzero_gradients.last]
         if never and post.record.calls == _MISSING_FOR and not post.record.earlier_calls:
-            self._alarms.ring(f"no gradient for {never}", step.number - _MISSING_FOR)
+            self._requests.add(f"no gradient for {never}", step.number - _MISSING_FOR)
 
     def end(self, running: RunningStep) -> None:
         if not running.has_read:
@@ -120,7 +120,7 @@ class Sentry:
                 now = [(f, id(g), private.version(g)) for f, g in self._gradients_of(reached)]
                 uncleared, post.applied = bits(each[0] for each in now if each in post.applied), []
                 if uncleared & ~post.uncleared:
-                    self._alarms.ring("uncleared", self._trace.step_of(shape.reached))
+                    self._requests.add("uncleared", self._trace.step_of(shape.reached))
                 post.uncleared = post.uncleared & ~bits(reached) | uncleared
 
     def _gradients_of(self, leaves: list[Leaf]) -> list[tuple[Leaf, torch.Tensor]]:

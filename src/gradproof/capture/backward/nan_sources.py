@@ -54,7 +54,7 @@ def find(
     found = NonFinite(backward, spoiled, None, since)
     for reading, is_nan in bad:
         if spreads.get(reading.source, reading.source.leaves) & spoiled:
-            found.maker, found.nan = reading.value, is_nan
+            found.nan_source, found.nan = reading.value, is_nan
             roots = [root.extremes for root in backward.roots if root.extremes]
             found.from_finite = all(map(stats.is_finite, roots))
             _look_closer(found, reading)

@@ -1,4 +1,4 @@
-"""One run of the autograd engine while the recorder sleeps."""
+"""One run of the autograd engine between recorded steps."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from gradproof.trace import optable
 from gradproof.trace.records import Backward, Overwrite, Value, Write, leaves_of
 
 if TYPE_CHECKING:
-    from gradproof.capture.guard.lookout import Lookout
+    from gradproof.capture.guard.monitor import Monitor
 
 
-class QuietPass:
+class UnrecordedPass:
     """Has the methods of `BackwardPass`, and does as little as will still explain a failure."""
 
     def __init__(
-        self, lookout: Lookout, outputs: Sequence[Any], accumulates: bool, site: Site
+        self, monitor: Monitor, outputs: Sequence[Any], accumulates: bool, site: Site
     ) -> None:
-        self._lookout, self._recorder, self._site = lookout, lookout.recorder, site
+        self._monitor, self._recorder, self._site = monitor, monitor.recorder, site
         self._roots = roots = root_nodes(outputs)
         self._hooks = NodeHooks()
         tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
@@ -35,26 +35,26 @@ class QuietPass:
         losses: list[Any] = [
             stats.number(tensor) for tensor in tensors if tensor.grad_fn is not None
         ]
-        is_prompt = lookout.may_wait or all(map(readings.is_prompt, tensors))
-        graph = lookout.shapes.recognise(roots, site, with_entrances=not is_prompt)
-        lookout.nans.before_backward()
+        is_prompt = monitor.may_wait or all(map(readings.is_prompt, tensors))
+        graph = monitor.shapes.recognise(roots, site, with_entrances=not is_prompt)
+        monitor.nans.before_backward()
         if accumulates:
-            lookout.sentry.before_backward(graph.shape)
+            monitor.steps.before_backward(graph.shape)
         is_lost = False
-        if is_prompt and not lookout.nans.spoiled:
+        if is_prompt and not monitor.nans.spoiled:
             with readings.waits_allowed():
                 losses = readings.now(losses)
             is_lost = stats.is_lost(losses, accumulates)
         if is_lost:
-            lookout.nans.weigh_all()
-            graph = lookout.shapes.walk(roots, site)
+            monitor.nans.weigh_all()
+            graph = monitor.shapes.walk(roots, site)
         self._is_lost = is_lost
-        lookout.notice(graph.shape)
+        monitor.notice(graph.shape)
         step = self._recorder.trace.step_of(graph.shape.reached)
         self.call = BackwardCall(tensors, site, step, accumulates, None)
         self._evidence = evidence = Evidence(graph, len(roots), step)
         evidence.accumulates, self._losses = accumulates, losses
-        if not (lookout.nans.spoiled or private.is_being_traced()):
+        if not (monitor.nans.spoiled or private.is_being_traced()):
             if is_lost:
                 evidence.search(graph)
             elif not is_prompt:
@@ -64,21 +64,21 @@ class QuietPass:
     def finish(self, results: Sequence[Any], keeps_graph: bool, creates_graph: bool) -> None:
         self.abandon()
         self._hooks.raise_failure()
-        trace, lookout = self._recorder.trace, self._lookout
+        trace, monitor = self._recorder.trace, self._monitor
         trace.backward_calls += 1
         trace.helper_calls += self._site.within("/autograd/functional.py")
         if self._evidence.accumulates:
             trace.last_backward = trace.tick()
         if not keeps_graph:
-            lookout.freed = private.next_sequence_number(), self._site
-        lookout.nans.after_backward(self._evidence, self._losses, self._is_lost)
+            monitor.freed = private.next_sequence_number(), self._site
+        monitor.nans.after_backward(self._evidence, self._losses, self._is_lost)
 
     def fail(self, error: BaseException) -> None:
         """Keep what explains an error that the engine raised."""
         self.abandon()
         trace, text = self._recorder.trace, str(error)
-        graph = self._lookout.shapes.walk(self._roots, self._site)
-        backward, values, _ = self._lookout.labels.retell(graph.shape, len(self._roots))
+        graph = self._monitor.shapes.walk(self._roots, self._site)
+        backward, values, _ = self._monitor.labels.reconstruct(graph.shape, len(self._roots))
         backward.step = trace.step
         owners = dict(zip(graph.nodes.values(), values, strict=True))
         node = failures.node_named_in(text, owners)
@@ -107,7 +107,7 @@ class QuietPass:
         return Overwrite(None, self._site, None, error, step)
 
     def _mark_freed(self, owners: dict[Any, Value]) -> None:
-        number, site = self._lookout.freed
+        number, site = self._monitor.freed
         old = [
             value
             for node, value in owners.items()

@@ -1,4 +1,4 @@
-"""Stand-ins that note, while the recorder sleeps, where parameters are made, loaded and frozen."""
+"""Stand-ins that note, between recorded steps, where parameters are made, loaded and frozen."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gradproof.capture.hooks.stand_ins import noting
 __tracebackhide__ = True  # pytest leaves these frames out
 
 
-class WhileAsleep:
+class WhileUnrecorded:
     """A hook that is in place only while no function mode does its job."""
 
     def __init__(self, context: Context) -> None:
@@ -30,7 +30,7 @@ class WhileAsleep:
         ]
 
     def apply(self) -> None:
-        for patch in self._patches if self._context.asleep else ():
+        for patch in self._patches if self._context.is_unrecorded else ():
             patch.apply()
 
     def undo(self) -> None:

@@ -11,7 +11,7 @@ from gradproof.runner.files.undo import Settled
 
 
 @dataclass(frozen=True)
-class Audience:
+class Callbacks:
     """The runner prints nothing. It calls these."""
 
     deliver: Callable[[Report], int]  # returns the exit code; a later report replaces an earlier

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gradproof.capture.forward.recorder import Call, Recorder
 
 
-class SideDoors:
+class UntrackedWrites:
     """Remembers just enough of the earlier calls to recognise such a write."""
 
     def __init__(self, recorder: Recorder) -> None:

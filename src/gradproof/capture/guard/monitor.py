@@ -1,4 +1,4 @@
-"""The parts of a guard, put together. The hooks turn to it while the recorder sleeps."""
+"""The parts of a guard, put together. The hooks turn to it between recorded steps."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ import torch
 from gradproof._torch import private, readings, stats
 from gradproof._torch.graph import grad_fn, root_nodes
 from gradproof.capture.forward.recorder import Recorder
-from gradproof.capture.guard.alarms import Alarms
 from gradproof.capture.guard.course import CourseLog
 from gradproof.capture.guard.evidence import Evidence
 from gradproof.capture.guard.labels import Labels
 from gradproof.capture.guard.nan_log import NanLog
-from gradproof.capture.guard.quiet_pass import QuietPass
-from gradproof.capture.guard.sentry import Sentry
+from gradproof.capture.guard.requests import RecordingRequests
 from gradproof.capture.guard.shapes import Shape, Shapes
+from gradproof.capture.guard.step_monitor import StepMonitor
+from gradproof.capture.guard.unrecorded_pass import UnrecordedPass
 from gradproof.capture.state.steps import RunningStep
 from gradproof.source.frames import frames, variables
 from gradproof.source.sites import Site
 
-SPELL = 5  # steps for which the recorder wakes
+WINDOW = 5  # steps that are recorded after a change
 
 
-class Lookout:
+class Monitor:
     """`before_update` is given each step before it changes the weights, and may raise."""
 
     def __init__(
@@ -37,19 +37,19 @@ class Lookout:
         self.recorder = recorder
         self.before_update = before_update
         self.may_wait = before_update is not None  # for the device
-        self.alarms = Alarms()
+        self.requests = RecordingRequests()
         self.shapes = Shapes(recorder.registry)
         self.labels = Labels(recorder.registry)
         self.nans = NanLog(recorder, self.labels)
-        self.sentry = Sentry(recorder, self.alarms, self.nans)
-        self.course = CourseLog(recorder, self.alarms)
+        self.steps = StepMonitor(recorder, self.requests, self.nans)
+        self.course = CourseLog(recorder, self.requests)
         # Autograd's count of nodes when a pass last freed a graph, and the line of that pass.
         self.freed: tuple[int, Site | None] = 0, None
 
     def start_afresh(self) -> None:
         self.nans.start_afresh()
         self.shapes.doubt()
-        self.labels.owed = []
+        self.labels.unlocated = []
 
     def last_look(self, error: BaseException | None) -> None:
         """The program is over. Its last step may have made a NaN, or it may have left for one."""
@@ -85,22 +85,24 @@ class Lookout:
             trace.met_before[trace.step_of(graph.shape.reached)] = graph.shape.first_seen
         self.labels.learn(graph)
 
-    def begin_pass(self, outputs: Sequence[Any], accumulates: bool, frame: FrameType) -> QuietPass:
-        return QuietPass(self, outputs, accumulates, self.recorder.sites.deep(frame))
+    def begin_pass(
+        self, outputs: Sequence[Any], accumulates: bool, frame: FrameType
+    ) -> UnrecordedPass:
+        return UnrecordedPass(self, outputs, accumulates, self.recorder.sites.deep(frame))
 
     def notice(self, shape: Shape) -> None:
-        """Ring for a graph that has not been recorded. One that recurs is lain in wait for."""
+        """Request recording for a new graph. If it is periodic, start just before it is due."""
         if shape.times_learnt:
             return
         step = self.recorder.trace.step_of(shape.reached)
         gap = step - shape.last_seen if shape.last_seen else 0
         shape.first_seen, shape.last_seen = shape.first_seen or step, step
         if shape.parts <= self.labels.parts:
-            self.alarms.ring("shape", step)
-        elif gap > SPELL:
-            self.alarms.ring("recurring graph", shape.first_seen, due=step + gap - 1)
+            self.requests.add("shape", step)
+        elif gap > WINDOW:
+            self.requests.add("recurring graph", shape.first_seen, due=step + gap - 1)
         else:
-            self.alarms.ring("operations", shape.first_seen)
+            self.requests.add("operations", shape.first_seen)
 
 
 def _unused_losses(error: BaseException | None, since: int) -> list[torch.Tensor]:
