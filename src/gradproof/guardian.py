@@ -170,7 +170,7 @@ class Guard(Watcher):
         return is_between and steps >= WINDOW and not (is_early or limits.unsettled(trace))
 
     def _waits(self) -> bool:
-        """An optimizer that has yet to step is not waited for: its first step starts a recording."""
+        """An optimizer that has yet to step is not waited for: its first step is recorded."""
         self._session.catch_up()
         return self._patience.waits(self._trace, limits.unsettled(self._trace))
 

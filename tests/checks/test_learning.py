@@ -117,7 +117,8 @@ CHECKPOINTS = {
     "no key is left": ("model.load_state_dict({}, strict=False)", True),
     "one part": ("model.load_state_dict({'0.bias': torch.zeros(16)}, strict=False)", False),
     "a second try": (
-        "model.load_state_dict({'a.b': 0}, strict=False); model.load_state_dict(build().state_dict())",
+        "model.load_state_dict({'a.b': 0}, strict=False); "
+        "model.load_state_dict(build().state_dict())",
         False,
     ),
 }

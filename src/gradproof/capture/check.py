@@ -95,7 +95,7 @@ class Check:
         """An operation is about to change a tensor in place. Only in recorded steps."""
 
     def grad_switched(self, is_on: bool, frame: FrameType) -> None:
-        """Code outside PyTorch has turned gradients off; or on again, while checks are listening."""
+        """Code outside PyTorch has turned gradients off; or on again, while checks listen."""
 
     def before_backward(self, call: BackwardCall) -> None:
         """The graph is still whole."""

@@ -29,7 +29,7 @@ class TransformersCallback(FirstSteps, TrainerCallback):
 
 
 def _loggers() -> list[Any]:
-    """The trainer hands a callback neither itself nor its loggers, but its handler is the caller."""
+    """A callback is given neither the trainer nor its loggers, but their handler calls it."""
     handler = variables(sys._getframe(2)).get("self")
     callbacks = getattr(handler, "callbacks", [])
     return [

@@ -1,4 +1,4 @@
-"""`--trials`: runs the program for longer, and again with one thing changed, to see if it learns."""
+"""`--trials`: runs the program for longer, then with one thing changed, to see if it learns."""
 
 from __future__ import annotations
 

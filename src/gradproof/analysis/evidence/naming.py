@@ -42,4 +42,5 @@ def _from_source(leaf: Leaf) -> str:
     if site is None:
         return f"a tensor of shape {list(leaf.shape)}"
     maker = syntax.called_name(syntax.node_at(site.instruction)) if leaf.made else ""
-    return f"the {list(leaf.shape)} tensor of {f'{maker}() at ' if maker else ''}line {site.location.line}"
+    call = f"{maker}() at " if maker else ""
+    return f"the {list(leaf.shape)} tensor of {call}line {site.location.line}"

@@ -33,9 +33,9 @@ for _ in range(5):
 ```
 
 Deliberate: a warm-up from 0, a schedule that ends at 0, one group at rate 0, and the few steps that
-a scaler skips. A gradient that has vanished, and parameters that are frozen in
-mid-run, give the verdict `check`. It is a note if parameters move although they were "frozen" by `module.requires_grad = False` or by
-zeroing rows of their gradient under weight decay.
+a scaler skips. A gradient that has vanished, and parameters that are frozen in mid-run, give the
+verdict `check`. It is a note if parameters move although they were "frozen" by
+`module.requires_grad = False` or by zeroing rows of their gradient under weight decay.
 """
 
 from __future__ import annotations

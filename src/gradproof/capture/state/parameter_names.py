@@ -7,7 +7,7 @@ import itertools
 import re
 import sys
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -98,7 +98,7 @@ class Names:
                 owners.append((path, _is_third_party(type(module).__module__)))
             for shard, whole in private.gathered_twins(module):  # the two share one record
                 self._registry.bind(whole, self._registry.bind_leaf(shard, site))
-            stand_ins = self.stand_ins.get(module) if isinstance(module, Hashable) else None
+            stand_ins = self.stand_ins.get(module) if type(module).__hash__ else None
             for name, parameter in stand_ins or private.own_parameters(module):
                 if grad_fn(parameter) is None:
                     leaf = self._registry.leaf(parameter, site)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Container
 
+import torch
 from torch import Tensor
 
 from gradproof.checks.leaks.replay import Inputs, Replay

@@ -1,4 +1,4 @@
-"""The questions that are put to a tape: about samples, time, padding, and reading anything at all."""
+"""The questions that are put to a tape: about samples, time, padding, and unread input."""
 
 from __future__ import annotations
 
@@ -185,7 +185,8 @@ class Prober:
             )
             self._add(
                 Kind.FUTURE,
-                f"the prediction at position {victim} changes with the input from position {cause} on",
+                f"the prediction at position {victim} changes "
+                f"with the input from position {cause} on",
                 node,
             )
             self._time_map(timing, row)
@@ -264,7 +265,7 @@ class Prober:
                 share = float(scored.sum() / timing.is_scored.sum())
                 self._add(
                     Kind.PADDING_SCORED,
-                    f"{share:.0%} of the labels that are scored are the padding value, {padding.value}",
+                    f"{share:.0%} of the scored labels are the padding value, {padding.value}",
                     self._prediction.node,
                 ).share = share
                 return
@@ -278,7 +279,8 @@ class Prober:
         node = crossing.beyond(self._replay, inputs, (int(pads[row].sum()) + 0.4) / where.numel())
         self._add(
             Kind.PADDING_READ,
-            f"the prediction for sample {row} changes with its {int(pads[row].sum())} padded positions",
+            f"the prediction for sample {row} changes "
+            f"with its {int(pads[row].sum())} padded positions",
             node,
         )
 

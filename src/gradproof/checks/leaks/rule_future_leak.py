@@ -1,9 +1,9 @@
 """A prediction can read its own target, or what comes after it; or the labels are shifted wrongly.
 
-It applies when the targets are the input, moved on. Without a causal mask, or with unshifted labels,
-the loss falls beautifully and the model generates nonsense. Hugging Face models shift `labels`
-themselves, so labels that are shifted beforehand skip a token. Packed documents whose positions restart
-must not read each other.
+It applies when the targets are the input, moved on. Without a causal mask, or with unshifted
+labels, the loss falls beautifully and the model generates nonsense. Hugging Face models shift
+`labels` themselves, so labels that are shifted beforehand skip a token. Packed documents whose
+positions restart must not read each other.
 
 Bad:
 

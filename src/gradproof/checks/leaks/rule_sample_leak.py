@@ -1,7 +1,7 @@
 """One sample's prediction depends on another sample's input.
 
-A `view` in place of a `permute`, a missing `batch_first=True`, or a softmax along the wrong axis mixes
-the batch. The loss still falls, and the predictions change with the batch size.
+A `view` in place of a `permute`, a missing `batch_first=True`, or a softmax along the wrong axis
+mixes the batch. The loss still falls, and the predictions change with the batch size.
 
 Bad:
 

@@ -159,7 +159,7 @@ class Tape:
         return [node for node in self.nodes if node in found]
 
     def close(self, losses: list[Tensor]) -> None:
-        """Keep what leads to the losses, and copy the data, since a program may reuse its memory."""
+        """Keep what leads to the losses, and copy the data: a program may reuse its memory."""
         self.nodes = self.behind(map(self.slot, losses))
         kept = set(self.nodes)
         self.written = {m: [n for n in nodes if n in kept] for m, nodes in self.written.items()}

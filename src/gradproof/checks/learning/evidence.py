@@ -108,7 +108,7 @@ class Run:
 
     @property
     def early_damage(self) -> str:
-        """How the first updates have ruined a run that is still at chance; empty if they haven't."""
+        """How the first updates ruined a run that is still at chance; empty if they didn't."""
         if not self.is_flat or self.history.is_rate_rising:
             return ""
         update = max(self.history.updates, default=0.0)

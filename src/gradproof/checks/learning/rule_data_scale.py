@@ -1,7 +1,7 @@
 """The inputs are so large that the first layer's units saturate, or the loss explodes.
 
-Raw pixels, or a column in thousands beside others near 1, reach a layer that no normalisation follows,
-and the loss stays at chance.
+Raw pixels, or a column in thousands beside others near 1, reach a layer that no normalisation
+follows, and the loss stays at chance.
 
 Bad:
 
@@ -67,7 +67,8 @@ def find(analysis: Analysis) -> Iterator[Claim]:
                     Damage.PARTIAL if effect else Damage.NONE,
                     at(layer.fed_at or layer.site),
                     f"the inputs have a size of {number(size)}{effect and f', and {effect}'}",
-                    f"gives {analysis.module_of(layer.weight)} values up to {number(layer.input_peak)}",
+                    f"gives {analysis.module_of(layer.weight)} "
+                    f"values up to {number(layer.input_peak)}",
                     _STANDARDISE.format("feature"),
                     explains=run.leaves if effect else 0,
                 )

@@ -79,7 +79,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
                 at(schedule.made if site.third_party else site),
                 f"the learning rate is next to nothing from step {history.dead_since} on",
                 f"takes it from {number(history.peak_rate)} to {number(history.latest.rate)}",
-                "give the schedule its length in the unit in which it is stepped: batches or epochs",
+                "give the schedule its length in the unit that it is stepped in: batches or epochs",
                 excuse="" if is_early else "the schedule may have come to its planned end",
                 related=also(f"the {schedule.kind} is made", schedule.stepped and schedule.made),
                 step=history.dead_since,

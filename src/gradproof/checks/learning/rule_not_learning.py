@@ -1,8 +1,8 @@
 """As written the loss stays near chance, and with one thing changed it falls.
 
-This is the finding of `gradproof run --trials`, with both curves as evidence. It names a cure, which
-may not be the cause. Without that flag there are only notes: updates under 3e-5 of the weights, and a
-weight decay that outweighs the gradient.
+This is the finding of `gradproof run --trials`, with both curves as evidence. It names a cure,
+which may not be the cause. Without that flag there are only notes: updates under 3e-5 of the
+weights, and a weight decay that outweighs the gradient.
 
 Bad:
 

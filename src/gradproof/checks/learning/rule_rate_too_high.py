@@ -1,8 +1,8 @@
 """The steps are so large that the run diverges, or its units die.
 
-The loss and the gradient both grow a hundredfold; or the loss stays at chance while the first updates
-are as large as the weights, or switch half of a layer's units off for good; or momentum is 1 or more.
-A NaN or a dead layer that follows is not reported by itself.
+The loss and the gradient both grow a hundredfold; or the loss stays at chance while the first
+updates are as large as the weights, or switch half of a layer's units off for good; or momentum is
+1 or more. A NaN or a dead layer that follows is not reported by itself.
 
 Bad:
 
@@ -36,7 +36,8 @@ for _ in range(10):
     optimizer.step()
 ```
 
-Deliberate: a range test, whose rate rises until the loss does; and a spike from which the loss recovers.
+Deliberate: a range test, whose rate rises until the loss does; and a spike from which the loss
+recovers.
 """
 
 from __future__ import annotations
@@ -84,7 +85,8 @@ def _claim(run: Run, site: Site) -> Claim | None:
             "the loss has no lower bound: check its sign and its inputs" if is_falling else _LOWER,
             excuse="a critic's score has no bound" if is_falling and run.growth < 1e5 else "",
             details=[
-                f"the gradient grows {max(history.gradients) / min(filter(None, history.gradients)):.0e} times"
+                "the gradient grows "
+                f"{max(history.gradients) / min(filter(None, history.gradients)):.0e} times"
             ],
             step=onset.step,
         )

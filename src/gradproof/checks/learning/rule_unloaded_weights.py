@@ -1,7 +1,7 @@
 """A checkpoint is read, and its weights never reach the model.
 
-Either nothing uses them while a fresh model of the same shapes runs, or `strict=False` hides that the
-keys don't match, as with the `module.` of DistributedDataParallel.
+Either nothing uses them while a fresh model of the same shapes runs, or `strict=False` hides that
+the keys don't match, as with the `module.` of DistributedDataParallel.
 
 Bad:
 
@@ -75,7 +75,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
             at(site),
             f"only {loaded} of the model's {count(wanted, 'tensor')} are loaded",
             "the keys don't match, and strict=False hides that",
-            "rename the checkpoint's keys to the model's, and check the keys that this call returns",
+            "rename the checkpoint's keys to the model's, and check what this call returns",
             in_library=site.third_party,
             details=[", and ".join(f"{whose} {name!r}" for whose, name in names)],
             step=step,

@@ -1,9 +1,9 @@
 """The model is trained in eval mode, or measured in training mode.
 
 After a validation, or after `from_pretrained`, a model stays in eval mode: dropout is off, and
-BatchNorm neither normalises by the batch nor learns its statistics. A score that is taken in training
-mode is too low and noisy, and changes those statistics. Most of these come after the first steps, so
-use `--guard`.
+BatchNorm neither normalises by the batch nor learns its statistics. A score that is taken in
+training mode is too low and noisy, and changes those statistics. Most of these come after the first
+steps, so use `--guard`.
 
 Bad:
 
@@ -43,8 +43,8 @@ with torch.no_grad():
 ```
 
 Deliberate: Monte Carlo dropout, whose passes are averaged; a teacher, whose output is trained on;
-layers that are switched one by one, such as frozen statistics; and an `eval()` just before training,
-to turn dropout off, which is a note.
+layers that are switched one by one, such as frozen statistics; and an `eval()` just before
+training, to turn dropout off, which is a note.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """An optimizer is made anew for every step, so its state is thrown away.
 
-Adam then takes a step of the full rate along the gradient's sign, and momentum does nothing. It gives
-the verdict `check`.
+Adam then takes a step of the full rate along the gradient's sign, and momentum does nothing. It
+gives the verdict `check`.
 
 Bad:
 
