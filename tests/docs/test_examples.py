@@ -3,6 +3,8 @@
 import json
 import re
 import runpy
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -106,3 +108,19 @@ def test_the_benchmark_runs_and_its_peers_agree(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1].startswith("| `CharWordEmbedding` |"), done.stderr
+
+
+SYMPTOMS = re.findall(r"^\$ (.*?)\n(.*?)^```", (ROOT / "docs/symptoms.md").read_text(), re.M | re.S)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "shown"), SYMPTOMS, ids=[command for command, _ in SYMPTOMS])
+def test_the_page_of_symptoms_shows_real_output(command, shown, tmp_path):
+    def without_figures(text):
+        return {re.sub(r"\d+\.\d+|\de-\d+|[▁-█]+", "", line) for line in text.splitlines()}
+
+    folder = shutil.copytree(ROOT / "examples/symptoms", tmp_path / "symptoms")
+    words = [sys.executable, "-m", *shlex.split(command)]
+    done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    assert without_figures(shown) <= without_figures(done.stdout)
