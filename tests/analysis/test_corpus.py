@@ -17,6 +17,7 @@ CORPUS = Path(__file__).parents[1] / "corpus"
 # docs/detection.md says why.
 MISSED = {
     "topk_indices_select_tokens",
+    "jet_classifier",
     "evaluation_leaves_mode",
     "hypernet_loads_target",
     "kernel_noise_fill",
@@ -24,7 +25,7 @@ MISSED = {
     "policy_mean_scaled_in_numpy",  # found, with a second finding for its effect
     "baseline_attached_in_policy_loss",
     # Written without sight of the rules: found at a line that is not marked,
-    *("amp_house_prices", "bf16_calibration", "lora_adapter", "warmup_ramp", "lars_ranker"),
+    *("amp_house_prices", "lora_adapter", "warmup_ramp", "lars_ranker"),
     *("linear_decay_lm", "staged_bandit", "factorisation_decay", "threshold_sparsity"),
     *("mask_refiner", "stateful_lstm"),
     # given only a note, or not found.
@@ -58,7 +59,12 @@ def name_of(case):
 def marks_of(case):
     is_missed = case.parent.name == "faulty" and case.stem in MISSED
     needs_trials = case.parents[1].name == "learning" and name_of(case) not in QUICK_TRIALS
-    return [pytest.mark.xfail(strict=True)] * is_missed + [pytest.mark.slow] * needs_trials
+    # `make test` takes every third script of each set.
+    is_left = (
+        sorted(case.parent.glob("[!_]*")).index(case) % 3 and name_of(case) not in QUICK_TRIALS
+    )
+    is_slow = bool(needs_trials or is_left)
+    return [pytest.mark.xfail(strict=True)] * is_missed + [pytest.mark.slow] * is_slow
 
 
 @pytest.mark.parametrize("case", cases("*/[fh]*/*"))

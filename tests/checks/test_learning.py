@@ -135,3 +135,9 @@ def test_a_huge_finite_gradient_is_not_called_infinite():
         optimizer="SGD(model.parameters(), lr=1e-30)",
     )
     assert [rule for rule, _ in alarms(report)] == ["data-scale"]
+
+
+def test_trials_report_what_the_rules_find_in_the_longer_run():
+    report = run("--trials", after=MODES["left in eval mode"][0])
+    assert [rule for rule, _ in alarms(report)] == ["wrong-mode"]
+    assert len(report["learning"]["trials"]) == 1

@@ -244,10 +244,10 @@ def test_show_renders_every_format_and_source_stays_text(project, command):
     formats = ("full", "concise", "html", "sarif", "github", "json")
     shown = {name: command("show", "saved.json", "--output-format", name) for name in formats}
     for result in shown.values():
-        assert result.code == 1 and "the forward passes part in step 1" in result.out
+        assert result.code == 1 and "the forward passes differ in step 1" in result.out
     assert f"b.py:{line_of('hidden')}:" in shown["concise"].out
     assert "<script>" not in shown["html"].out and "against the noise" in shown["html"].out
-    assert shown["github"].out.startswith("::error title=gradproof (different),file=b.py,")
+    assert "::error title=gradproof (different),file=b.py," in shown["github"].out
     assert command("show", "saved.json", "--exit-zero").code == 0
 
 

@@ -95,7 +95,7 @@ def test_a_bad_report_is_refused_with_the_cause(command, damage, refusal):
 
 def test_a_report_comes_through_a_pipe_onto_an_ascii_screen():
     text = json_file.dumps(clean(unobserved=["größe"]), ROOT)
-    code, out, _ = fresh("-m", "gradproof", "show", "-", stdin=text, PYTHONIOENCODING="ascii")
+    code, out, _ = fresh("-m", "gradproof", "show", "-v", "-", stdin=text, PYTHONIOENCODING="ascii")
     assert code == 0
     assert r"not seen: gr\xf6\xdfe" in out
     assert "by step" not in out

@@ -36,7 +36,7 @@ error[graph-cut]: 4 parameters get no gradient
 31 |     return torch.tensor([recon, kl]).sum()
    |            ^^^^^^^^^^^^^^^^^^^^^^^^^ copies the values and leaves their history behind
    = it reaches the loss at train.py:58
-   = starved: encoder.0.weight, encoder.0.bias, encoder.2.weight, encoder.2.bias
+   = no gradient: encoder.0.weight, encoder.0.bias, encoder.2.weight, encoder.2.bias
    = fix: use torch.stack([recon, kl])
 31 -     return torch.tensor([recon, kl]).sum()
 31 +     return torch.stack([recon, kl]).sum()
@@ -51,12 +51,12 @@ def test_a_clean_run_shows_what_was_proved():
     assert (
         full(clean(deliberate_stops=2, unobserved=["code inside torch.compile"]))
         == """\
-module   reached  gradient  by step     state
-embed        0/2         -              frozen
-encoder      2/2   2.2e-03  ▇▇▅▅▅▃▃▄▂▂  updated
-head         2/2   2.2e-01  ▇▇▅▅▅▃▃▄▂▂  updated
+module   with gradient  gradient  by step     state
+embed              0/2         -              frozen
+encoder            2/2   2.2e-03  ▇▇▅▅▅▃▃▄▂▂  updated
+head               2/2   2.2e-01  ▇▇▅▅▅▃▃▄▂▂  updated
 
-not seen: code inside torch.compile
+not seen: 1 part of the run (use --verbose)
 
 ok: the gradient flows to all 4 trainable parameters
     10 steps watched, 2 stop-gradients judged deliberate
@@ -90,9 +90,10 @@ def test_notes_are_counted_and_listed_only_when_verbose():
 
 def test_concise_gives_one_whole_line_a_finding_with_errors_first():
     report = broken(finding(severity="warning", rule="broadcast", ranks=[1]), finding())
+    rest = ": copies the values and leaves their history behind; fix: use torch.stack([recon, kl])"
     assert formats.document(report, "concise", ROOT, Screen(30)).splitlines()[:2] == [
-        "model.py:31:12: error[graph-cut]: 4 parameters get no gradient",
-        "model.py:31:12: warning[broadcast]: 4 parameters get no gradient",
+        "model.py:31:12: error[graph-cut]: 4 parameters get no gradient" + rest,
+        "model.py:31:12: warning[broadcast]: 4 parameters get no gradient" + rest,
     ]
     assert "= only on rank 1" in full(report)
 

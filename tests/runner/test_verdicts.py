@@ -102,12 +102,13 @@ def test_a_gradient_that_cannot_be_read_is_not_said_to_flow(project):
             optimizer.step()
     """)
     assert "flows" not in headline(project)
-    assert ["can't be read" in line for line in project.report["unobserved"]] == [True]
+    assert sum("can't be read" in line for line in project.report["unobserved"]) == 1
 
 
 def test_each_part_that_is_out_of_sight_is_listed_once(project, jit):
     project.run("head = torch.jit.script(head); torch.vmap(torch.sin)(torch.ones(3)); train()")
-    first, second = project.report["unobserved"]
+    first, second, third = project.report["unobserved"]
+    assert third.startswith("leaks")
     assert "torch.func" in first and "TorchScript" in second
 
 

@@ -18,6 +18,7 @@ from rich.text import Text
 from gradproof.analysis.rules import rule_docs
 from gradproof.report import Report, comparison_formats, formats
 from gradproof.report.comparison import Comparison
+from gradproof.report.paths import shorten
 from gradproof.report.terminal import text
 from gradproof.report.terminal.screen import PLAIN, Screen
 from gradproof.runner.files.atomic import replace_file
@@ -171,6 +172,9 @@ class Output:
         if self.file is None and not self.is_for_reading:
             self._stderr.show(text.not_restored(report, self._stderr.screen))
         if self.file is not None:
+            if not self._said:  # a guard has said its findings
+                shown = shorten(report, root)
+                self._stderr.show(text.one_line_each(shown, self._stderr.screen))
             self._stderr.show(text.verdict(report, self._stderr.screen))
             self._stderr.say(f"wrote {self._name}")
         self._has_printed = True

@@ -86,9 +86,10 @@ class _Comparer:
         else:
             runs = [(self._a, "A", self._run_a, sign) for sign in (1, -1)] + runs
         repeats = set()
-        for program, side, run, sign in runs:
+        for number, (program, side, run, sign) in enumerate(runs, 1):
             task = replace(self._task, nudge=sign * nudge)
-            nudged = self._runner.run(program, side, f"measuring {side}'s noise", steps, task)
+            purpose = f"measuring the noise, run {number} of at most {len(runs)}"
+            nudged = self._runner.run(program, side, purpose, steps, task)
             noise = gaps.between(run, nudged)
             if _loudest(noise) > max(_LOUD, 30 * nudge) and side not in repeats:
                 repeats.add(side)

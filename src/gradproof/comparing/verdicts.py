@@ -18,7 +18,7 @@ _ROWS = 40
 _STAGES: dict[Stage, str] = {
     "weights": "the weights differ at the start of step {}",
     "data": "the data differ in step {}",
-    "forward": "the forward passes part in step {}",
+    "forward": "the forward passes differ in step {}",
     "loss": "the losses differ in step {}",
     "gradient": "the gradients differ in step {}",
     "update": "the updates differ in step {}",
@@ -71,7 +71,8 @@ def of_difference(a: Run, b: Run, found: Gaps) -> Comparison:
     details += [f"{name} is {x} in A, and {y} in B" for name, (x, y) in settings.items()]
     if ranks := sorted({key.rank for key in over} if all(key.rank for key in over) else ()):
         details.append(f"only on rank {wording.some([str(each) for each in ranks], 8)} of B")
-    modules = list(dict.fromkeys(_module(key.name) for key in over))
+    by_size = sorted(over, key=lambda key: -float(f"{gaps.share([over[key]]):.0e}"))
+    modules = list(dict.fromkeys(_module(key.name) for key in by_size))
     common = replace(_common(a, b, found), verdict="different", step=step, details=details)
     return at_stage(replace(common, modules=modules, size=size, pattern=pattern), quantity)
 

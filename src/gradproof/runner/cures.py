@@ -40,13 +40,13 @@ class Change:
 
 _LOWER = "lower the learning rate"
 _CURES = (
-    Change("with the data standardised", "data", fix="give inputs and targets mean 0 and spread 1"),
-    Change("with the layers' own initial weights", "weights", fix="drop this initialisation"),
     Change(
         "with the rate held at its peak",
         "schedule",
         fix="stretch the schedule, or step it less often",
     ),
+    Change("with the data standardised", "data", fix="give inputs and targets mean 0 and spread 1"),
+    Change("with the layers' own initial weights", "weights", fix="drop this initialisation"),
     Change("without the clipping", "clip", fix="raise the limit"),
     Change("at a tenth of this rate", "rate", 0.1, _LOWER),
     Change("at a hundredth of this rate", "rate", 0.01, _LOWER),
@@ -70,6 +70,9 @@ def with_trials(report: Report, plan: Plan, run: Run, progress: Callable[[str], 
         # Its evidence replaces the hints of the first steps at the same line.
         hints = [f for f in findings if found and not f.is_shown and f.location == found.location]
         findings = [f for f in findings if f not in hints] + ([found] if found else [])
+        places = [f.location for f in findings if f.is_shown]
+        later = [f for f in trials.findings if f.location not in places]
+        findings = [f for f in findings if all(f.location != new.location for new in later)] + later
     learning = replace(report.learning or Learning([]), remark=remark)
     learning = replace(learning, trials=list(trials.curves.values()))
     return replace(report, findings=sorted(findings, key=lambda f: f.sort_key), learning=learning)
@@ -88,6 +91,7 @@ class _Trials:
     def __init__(self, plan: Plan, run: Run, progress: Callable[[str], None]) -> None:
         self._plan, self._run, self._progress = plan, run, progress
         self.curves: dict[Change, Curve] = {}
+        self.findings: list[Finding] = []  # of the longer run, as written
         self._suspects = Suspects()
         self._seconds = 0.0  # that the first took
         self._left = 0
@@ -98,18 +102,26 @@ class _Trials:
         plain = self._level(as_written)
         self._seconds = time.monotonic() - began
         curve = self.curves.get(as_written)
+        if any(finding.fails for finding in self.findings):
+            return "a longer run shows what is wrong, so nothing was changed", None
         if curve is None or curve.steps[-1] < _LEAST_STEPS:
             return f"no trials: they need a run of {_LEAST_STEPS} steps or more", None
         if any(loss is not None and loss < 0 for loss in curve.losses):
             return "no trials: they need a loss that is never negative", None
         steps = f"in {curve.steps[-1]} steps"
         if plain < _LEARNS:
-            return f"it learns: {steps}, the loss falls to {number(curve.final_loss)}", None
+            return f"it learns: {steps}, the loss falls to about {number(curve.final_loss)}", None
         for change in self._candidates(plain):
             if self._is_cure(change, plain):
                 return f"it learns {change.name}", self._finding(change, curve)
         if plain < _STUCK:
-            return f"it learns, slowly: {steps}, the loss falls to {number(curve.final_loss)}", None
+            return (
+                f"it learns, slowly: {steps}, the loss falls to about {number(curve.final_loss)}",
+                None,
+            )
+        best = min(self.curves, key=self._level)
+        if self._level(best) < 0.8 * plain:
+            return f"no trial halves chance {steps}, but it does better {best.name}", None
         return f"no trial learns {steps}: it may need longer, or the data may not say enough", None
 
     def _candidates(self, plain: float) -> Iterator[Change]:
@@ -152,7 +164,10 @@ class _Trials:
         for record in self._run(replace(self._plan, observer=change), show).records:
             if record.report and record.report.learning and len(record.report.learning.curves) == 1:
                 self.curves[change] = replace(record.report.learning.curves[0], name=change.name)
-                self._suspects = self._suspects if change.kind else record.result
+                if not change.kind:
+                    self._suspects = record.result
+                    kept = self._plan.settings.apply(record.report).findings
+                    self.findings = [finding for finding in kept if finding.is_shown]
                 return
 
     def _finding(self, change: Change, plain: Curve) -> Finding:

@@ -81,7 +81,9 @@ class Trials:
         if plan.trials and self._is_whole_job:
             report = with_trials(report, plan, self._run_for_longer, self._callbacks.progress)
             if interrupter := self._signalled():
-                report = replace(report, incomplete=f"the trials were interrupted by {interrupter}")
+                learning = report.learning and replace(report.learning, remark=None)
+                reason = f"the trials were interrupted by {interrupter}"
+                report = replace(report, learning=learning, incomplete=reason)
         if not plan.prove:
             return report
         return prove(

@@ -74,9 +74,10 @@ class Analysis:
     def masters(self) -> int:
         """What an optimizer holds in place of the model's parameters: flat, sharded or float32."""
         found = bits(leaf for leaf in self.trace.leaves if leaf.is_master)
+        replaced = set(self.successors.values())
         for optimizer in self.stepped if self._fed_and_not_stepped else ():
             held = self.trace.each(optimizer.trained)
-            if not any(leaf.backwards or leaf.differentiated for leaf in held):
+            if not any(f.backwards or f.differentiated or f in replaced for f in held):
                 found |= optimizer.trained if any(step.present for step in optimizer.steps) else 0
         return found
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Container
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -106,7 +107,7 @@ def _judge_all(analysis: Analysis) -> list[Verdict]:
     starving = [_starving(analysis, *found) for found in starving_cuts(analysis)]
     blamed = {cut.key for verdict in starving for cut in (verdict.cut, *verdict.twins)}
     others = (
-        _judge(analysis, entries)
+        _judge(analysis, entries, blamed)
         for key, entries in analysis.entries_by_cut.items()
         if key not in blamed
     )
@@ -139,7 +140,9 @@ def _starving(analysis: Analysis, cut: Cut, leaves: int, twins: list[Cut]) -> Ve
     return verdict
 
 
-def _judge(analysis: Analysis, all_entries: list[CutUse]) -> Verdict | None:
+def _judge(
+    analysis: Analysis, all_entries: list[CutUse], blamed: Container[object]
+) -> Verdict | None:
     """Judge a cut that starves nothing."""
     cut = all_entries[0].cut
     is_carried = cut.kind in STATED and any(entry.carried for entry in all_entries)
@@ -150,6 +153,8 @@ def _judge(analysis: Analysis, all_entries: list[CutUse]) -> Verdict | None:
     leaves = cut.leaves & (analysis.expected_to_train or analysis.has_gradient)
     sure = [entry for entry in trained if not _is_doubtful(analysis, entry)]
     if terms := dead_terms(sure, all_entries):
+        if cut.kind in STATED and all(_has_worse_cut(entry, blamed) for entry in terms):
+            return None
         return Verdict(cut, Damage.PARTIAL, "a loss term sends no gradient", leaves, terms)
     if cut.kind is CutKind.COLLECTIVE and is_put_back(all_entries):
         return None
@@ -159,6 +164,11 @@ def _judge(analysis: Analysis, all_entries: list[CutUse]) -> Verdict | None:
         return Verdict(cut, Damage.PARTIAL, "only part of the gradient", leaves, sure, "get")
     noted = trained or ([] if leaves & analysis.has_gradient else entries)
     return _note(cut, leaves, [entry for entry in noted if not _is_doubtful(analysis, entry)])
+
+
+def _has_worse_cut(entry: CutUse, blamed: Container[object]) -> bool:
+    """In `log_prob * advantage.detach()`, the detach is right even if `log_prob` has been cut."""
+    return any(other.key in blamed for other in entry.operand.cuts)
 
 
 def _is_doubtful(analysis: Analysis, entry: CutUse) -> bool:

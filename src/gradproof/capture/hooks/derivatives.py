@@ -108,7 +108,9 @@ class Derivatives:
             self._record(subject, _in_a_fork(call, is_on_cpu, seconds), node)
         except Inconclusive as reason:
             self._list(subject, str(reason))
-            if not (is_on_cpu and sealed_fork.IS_POSSIBLE or call.is_too_large):
+            # Once autograd has threads for a device, it refuses to run in a fork.
+            could_fork = is_on_cpu and sealed_fork.IS_POSSIBLE and "-and-Fork" not in str(reason)
+            if not (could_fork or call.is_too_large):
                 self._waiting.append((subject, call.on_cpu(), devices))
                 self._list(subject, "it can be checked only once `gradproof run` stops the script")
                 subject.attempts_left = 0

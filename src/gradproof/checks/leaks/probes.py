@@ -75,6 +75,8 @@ class Prober:
             return []  # a batch of one sequence
         sizes = shape if main.vocabulary else shape[:-1]
         fitting = [n for n in known if n is not None and n < len(sizes) and sizes[n] > 1]
+        if any(map(_picks_by_mask, self._replay.nodes)):  # then the rows' number says nothing
+            return fitting
         return [n for n in fitting if shape[n] in rows[:2] or (rows and rows[0] % shape[n] == 0)]
 
     def _with_samples(self, axis: int, chosen: Tensor) -> Inputs:
@@ -107,9 +109,10 @@ class Prober:
             leak = self._add(Kind.SAMPLES, self._sample_map(axis, count, by_one), node)
             leak.scramble = self._place(scramble) if scramble else None
             leak.is_single = _is_single(node, count)
-            leak.is_shuffled = bool(
-                (origin := recognition.batching(main.slot)) and origin.is_shuffled
-            )
+            origin = recognition.batching(main.slot)
+            # Rows that are reshaped into sequences were put in their order on purpose.
+            is_reshaped = bool(node.inputs) and count not in node.inputs[0].shape[:2]
+            leak.is_shuffled = bool(origin and origin.is_shuffled) and not is_reshaped
         return bool(mixing)
 
     def _sample_map(self, axis: int, count: int, by_one: Tensor) -> str:
@@ -283,6 +286,11 @@ class Prober:
             f"with its {int(pads[row].sum())} padded positions",
             node,
         )
+
+
+def _picks_by_mask(node: Node) -> bool:
+    indices = (slot.held for slot in node.inputs[1:] if slot.held is not None)
+    return node.name in ("getitem", "masked_select") and any(i.dtype == torch.bool for i in indices)
 
 
 def _is_edge(pads: Tensor) -> Tensor:

@@ -55,6 +55,7 @@ from gradproof.analysis.claims import Claim, Damage, Traits
 from gradproof.analysis.evidence.analysis import Analysis
 from gradproof.analysis.evidence.places import at, inside_library
 from gradproof.checks.leaks.records import Kind, Probes
+from gradproof.trace import optable
 
 TRAITS = Traits(order=210)
 
@@ -63,8 +64,7 @@ _WORDS = {
     Kind.FUTURE: (
         "a prediction reads its own target, or what comes after it",
         "{op} lets later positions into earlier ones",
-        "let each position read only itself and those before it: use a causal mask, padding on the "
-        "left only, one direction, and no normalisation over time",
+        "let each position read only itself and those before it",
     ),
     Kind.DOCUMENTS: (
         "packed documents read each other",
@@ -84,6 +84,16 @@ _WORDS = {
 }
 
 
+def _how(op: str) -> str:
+    if op in optable.RECURRENT:
+        return ": run it in one direction"
+    if op.startswith("conv") or op == "pad":
+        return ": pad on the left only"
+    if op == "softmax" or "attention" in op:
+        return ": use a causal mask"
+    return ""
+
+
 def find(analysis: Analysis) -> Iterator[Claim]:
     for leak in analysis.trace.run_records[Probes].leaks:
         if leak.kind in _WORDS:
@@ -93,7 +103,7 @@ def find(analysis: Analysis) -> Iterator[Claim]:
                 at(leak.place.site),
                 message,
                 label.format(op=leak.place.op),
-                fix,
+                fix + (_how(leak.place.op) if leak.kind is Kind.FUTURE else ""),
                 related=inside_library(leak.place.site),
                 details=[leak.evidence],
                 stands_alone=True,

@@ -82,7 +82,7 @@ def _scrambled(leak: Leak) -> Claim | None:
     if (place := leak.scramble) is None:
         return None
     before, after = map(list, place.shapes)
-    label = f"reads {before} as {after}, which moves no element"
+    label = f"reads {before} as {after}, without putting the elements in that order"
     fix = "move the axes with permute or transpose, and only then reshape"
     if place.op == "repeat":
         label, fix = "tiles the whole batch, and not each sample", "use repeat_interleave"

@@ -242,6 +242,10 @@ class NoisyMeasurements(Check):
             self.listen_to(_NOISY)
         self._switched_on = None
 
+    def before_step(self, step: RunningStep) -> None:
+        if not torch.is_grad_enabled():  # this is training with gradients off, and no measuring
+            self._measured = []
+
     def finish(self) -> None:
         for noise in self._measured:
             self.context.needs_analysis |= noise.site not in self.trace.run_records[Noises]

@@ -11,7 +11,7 @@ from gradproof.report import Report
 from gradproof.report.learning import Curve, Learning
 
 _MOST_CURVES = 4
-_TRY_TRIALS = "still at chance, which means nothing this early; --trials tells if it can learn"
+_TRY_TRIALS = "near chance so far, as is usual this early; --trials tells whether it can learn"
 
 
 def add_to(report: Report, analysis: Analysis) -> Report:

@@ -47,12 +47,14 @@ def add_to(report: Report, analysis: Analysis) -> Report:
     if analysis.trace.first_step > 1:  # a guard keeps the terms of its first steps
         return report
     unobserved = dict.fromkeys([*report.unobserved, *_unmeasured(analysis)])
-    return replace(report, terms=_terms(analysis), unobserved=list(unobserved))
+    # Where the rules saw no damage, a summand that reaches nothing is a constant, and no term.
+    terms = _terms(analysis, with_constants=report.verdict != "ok")
+    return replace(report, terms=terms, unobserved=list(unobserved))
 
 
-def _terms(analysis: Analysis) -> list[Term]:
+def _terms(analysis: Analysis, with_constants: bool) -> list[Term]:
     """None, unless there are several or they were measured."""
-    found = _collect(analysis)
+    found = [t for t in _collect(analysis) if with_constants or _modules(analysis, t.leaves)]
     if len(found) < 2 and not any(term.step for term in found):
         return []
     listed = []

@@ -40,7 +40,7 @@ class Groups:
         found = torch.zeros(self.count + 1, dtype=torch.float64, device="cpu")
         for key, labels in self.labels.items():
             if (value := values.get(key)) is not None:
-                sizes = value.double().abs().nan_to_num_(0, 0).cpu()
+                sizes = value.cpu().double().abs().nan_to_num_(0, 0)
                 sizes = sizes.amax(-1) if sizes.ndim > labels.ndim else sizes  # complex numbers
                 found.scatter_reduce_(0, labels.reshape(-1) + 1, sizes.reshape(-1), "amax")
         return found[1:]

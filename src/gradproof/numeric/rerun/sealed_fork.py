@@ -33,8 +33,8 @@ Result = TypeVar("Result")
 # Only Linux lists a process's shared memory, and there a fork is safe for the system's libraries.
 IS_POSSIBLE = sys.platform == "linux" and os.path.exists("/proc/self/maps")
 
-_PATIENCE = 0.25  # seconds between looks at the child
-_MOST_IDLE_LOOKS = 4
+_PATIENCE = 0.25  # seconds between polls of the child
+_MOST_IDLE_POLLS = 4
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _REFUSED = {  # Python's audit events
     **dict.fromkeys(
@@ -83,12 +83,12 @@ def _no_warning_about_threads() -> contextlib.AbstractContextManager[object]:
 
 
 def _receive(reader: int, child: int, seconds: float) -> tuple[bool, Any]:
-    deadline, idle_looks = time.monotonic() + seconds, 0
+    deadline, idle_polls = time.monotonic() + seconds, 0
     pipe = select.poll()
     pipe.register(reader)
     while not pipe.poll(1000 * _PATIENCE):
-        idle_looks = idle_looks + 1 if _is_unrecorded(child) else 0
-        if idle_looks == _MOST_IDLE_LOOKS:
+        idle_polls = idle_polls + 1 if _is_asleep(child) else 0
+        if idle_polls == _MOST_IDLE_POLLS:
             raise Inconclusive("it waits for another thread or process")
         if time.monotonic() > deadline:
             raise Inconclusive(f"checking it takes more than {seconds:.0f} seconds")
@@ -99,7 +99,7 @@ def _receive(reader: int, child: int, seconds: float) -> tuple[bool, Any]:
             raise Inconclusive("it writes to shared memory, or crashes when called again") from None
 
 
-def _is_unrecorded(process: int) -> bool:
+def _is_asleep(process: int) -> bool:
     try:
         return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2].startswith("S")
     except OSError:  # It has just ended.

@@ -58,14 +58,8 @@ def closing(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> I
 
 
 def concise(report: Report, screen: Screen, verbose: bool, notes_hint: str) -> Iterator[Text]:
-    """One unwrapped line for each finding, as editors read them."""
     yield from tracebacks(report, screen)
-    for finding in wording.listed(report, verbose):
-        where = screen.text(f"{finding.location}: ", "bold")
-        onset = f" ({onset})" if (onset := wording.onset(finding)) else ""
-        cause = f": {finding.label}" if finding.label else ""
-        words = "; ".join([finding.message + onset + cause, *wording.fix_lines(finding)[:1]])
-        yield where + _title(finding, screen) + screen.text(words)
+    yield from one_line_each(report, screen, verbose)
     report = module_groups.with_readable_names(report)
     # These lines don't start with a location, or an editor would list them as problems.
     yield from (screen.text(f"loss: {line}") for line in terms.sentences(report))
@@ -102,6 +96,16 @@ def verdict(
         facts.append(wording.count(notes, "note") + (f" ({notes_hint})" if notes_hint else ""))
     for line in filter(None, [", ".join(facts), *wording.unreached(report)]):
         yield from screen.wrap(Text(" " * len(lead)), screen.text(line, "dim"))
+
+
+def one_line_each(report: Report, screen: Screen, verbose: bool = False) -> Iterator[Text]:
+    """One unwrapped line for each finding, as editors read them."""
+    for finding in wording.listed(report, verbose):
+        where = screen.text(f"{finding.location}: ", "bold")
+        onset = f" ({onset})" if (onset := wording.onset(finding)) else ""
+        cause = f": {finding.label}" if finding.label else ""
+        words = "; ".join([finding.message + onset + cause, *wording.fix_lines(finding)[:1]])
+        yield where + _title(finding, screen) + screen.text(words)
 
 
 def gradient_path(path: GradientPath, screen: Screen) -> Iterator[Text]:
