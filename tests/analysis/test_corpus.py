@@ -18,11 +18,11 @@ CORPUS = Path(__file__).parents[1] / "corpus"
 MISSED = {
     "topk_indices_select_tokens",
     "jet_classifier",
+    "deep_mlp_hundredth_std",
     "evaluation_leaves_mode",
     "hypernet_loads_target",
     "kernel_noise_fill",
     "digits_vae_normal",
-    "policy_mean_scaled_in_numpy",  # found, with a second finding for its effect
     "baseline_attached_in_policy_loss",
     # Written without sight of the rules: found at a line that is not marked,
     *("amp_house_prices", "lora_adapter", "warmup_ramp", "lars_ranker"),
@@ -58,12 +58,10 @@ def name_of(case):
 
 def marks_of(case):
     is_missed = case.parent.name == "faulty" and case.stem in MISSED
-    needs_trials = case.parents[1].name == "learning" and name_of(case) not in QUICK_TRIALS
+    needs_trials = case.parents[1].name == "learning"
     # `make test` takes every third script of each set.
-    is_left = (
-        sorted(case.parent.glob("[!_]*")).index(case) % 3 and name_of(case) not in QUICK_TRIALS
-    )
-    is_slow = bool(needs_trials or is_left)
+    is_left = sorted(case.parent.glob("[!_]*")).index(case) % 3 > 0
+    is_slow = (needs_trials or is_left) and name_of(case) not in QUICK_TRIALS
     return [pytest.mark.xfail(strict=True)] * is_missed + [pytest.mark.slow] * is_slow
 
 

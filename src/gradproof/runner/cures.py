@@ -109,16 +109,14 @@ class _Trials:
         if any(loss is not None and loss < 0 for loss in curve.losses):
             return "no trials: they need a loss that is never negative", None
         steps = f"in {curve.steps[-1]} steps"
+        fall = f"{steps}, the loss falls to about {number(curve.final_loss)}"
         if plain < _LEARNS:
-            return f"it learns: {steps}, the loss falls to about {number(curve.final_loss)}", None
+            return f"it learns: {fall}", None
         for change in self._candidates(plain):
             if self._is_cure(change, plain):
                 return f"it learns {change.name}", self._finding(change, curve)
         if plain < _STUCK:
-            return (
-                f"it learns, slowly: {steps}, the loss falls to about {number(curve.final_loss)}",
-                None,
-            )
+            return f"it learns, slowly: {fall}", None
         best = min(self.curves, key=self._level)
         if self._level(best) < 0.8 * plain:
             return f"no trial halves chance {steps}, but it does better {best.name}", None

@@ -98,7 +98,8 @@ class Names:
                 owners.append((path, _is_third_party(type(module).__module__)))
             for shard, whole in private.gathered_twins(module):  # the two share one record
                 self._registry.bind(whole, self._registry.bind_leaf(shard, site))
-            stand_ins = self.stand_ins.get(module) if type(module).__hash__ else None
+            is_hashable = type(module).__hash__ is not None
+            stand_ins = self.stand_ins.get(module) if is_hashable else None
             for name, parameter in stand_ins or private.own_parameters(module):
                 if grad_fn(parameter) is None:
                     leaf = self._registry.leaf(parameter, site)

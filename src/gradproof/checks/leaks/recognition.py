@@ -250,7 +250,9 @@ def padding(data: Input) -> Padding | None:
             lengths = rows.sum(1)
             is_at_end = (rows.diff(dim=1) >= 0).all() or (rows.diff(dim=1) <= 0).all()
             is_ragged = len(lengths.unique()) > 1 and 2 <= lengths.max() < rows.shape[1]
-            if is_at_end and is_ragged and lengths.sum() >= 4:
+            # A few tokens can stand at the ends by chance.
+            is_common = lengths.count_nonzero() > len(lengths) / 2
+            if is_at_end and is_ragged and lengths.sum() >= (4 if is_common else 12):
                 return Padding(axis, where, value)
     return None
 

@@ -109,7 +109,8 @@ class Run:
     @property
     def early_damage(self) -> str:
         """How the first updates ruined a run that is still at chance; empty if they didn't."""
-        if not self.is_flat or self.history.is_rate_rising:
+        rates = [point.rate or 0 for point in self.history.first[-2:]]
+        if not self.is_flat or rates[0] < rates[-1]:  # a warm-up, or a range test
             return ""
         update = max(self.history.updates, default=0.0)
         if update >= 1 and max(self.levels) >= 50 * self.levels[0]:
