@@ -230,10 +230,9 @@ class NonFinite:
     masked: bool = False  # and it was zero at every bad element
     step: int = 0
     last_at: int = 0  # when the latest such pass ran
+    passes: int = 0  # how many there were
     skipped_since: int = 0  # the passes since, if the program has not stepped again
-    is_reconstructed: bool = (
-        False  # a guard has pieced it together, from a step that was not recorded
-    )
+    is_reconstructed: bool = False  # by a guard, from a step that was not recorded
 
 
 class Raised(NamedTuple):

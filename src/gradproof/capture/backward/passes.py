@@ -276,9 +276,8 @@ class BackwardPass:
         if spoiled:
             found = self._edges.find_nan_source(backward, spoiled, since)
         found.step = backward.step
-        trace.non_finite.setdefault(
-            (found.nan_source or backward).site, found
-        ).last_at = backward.serial
+        first = trace.non_finite.setdefault((found.nan_source or backward).site, found)
+        first.last_at, first.passes = backward.serial, first.passes + 1
 
     def _is_poisoned(self) -> bool:
         """Has a step already put a NaN into the weights? All that follows is a consequence."""
