@@ -83,6 +83,8 @@ class StepHooks(threading.local):
 
     def _begin(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> RunningStep:
         context = self._context
+        if not context.trace.backward_calls:  # else a long evaluation would hide every forward pass
+            context.recorder.repeats.reset()
         return context.steps.begin(optimizer, context.recorder.sites.deep(frame), frame)
 
     def _read_gradients(self, step: RunningStep) -> None:
