@@ -58,7 +58,7 @@ def with_zero(net, batches):
     return engine
 
 def main(rank):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
     meeting = "file://" + os.path.abspath(f"meeting-{os.getppid()}")
     torch.distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
     torch.manual_seed(0)
