@@ -124,7 +124,10 @@ class Side:
             is_first = self._lost.isdisjoint(values[index].parents[:1])
             if is_first and any(p in self._lost and not values[p].layer for p in targets):
                 stage = "data" if self._has_own_target(targets[0]) else stage
-        return Blame(stage, self._ranked(window, None) + self._events("backward"), window)
+        # A library's collator pads other batches in another way, which is no fault of the loss.
+        own = [i for i in window if values[i].requires_grad or not graph.origins[i].library]
+        suspects = self._ranked(own if own and stage == "loss" else window, None)
+        return Blame(stage, suspects + self._events("backward"), window)
 
     def _has_own_target(self, index: int) -> bool:
         """Not the other program's in another form, such as one-hot or with ignored labels."""
