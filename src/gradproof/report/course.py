@@ -1,6 +1,6 @@
 """A guarded run's course: modules in a few groups, with a word for those that stand out.
 
-The words describe the numbers. They are not findings, and have no part in the verdict.
+The rule bad-trend reads the same words, so a table never contradicts the verdict.
 """
 
 from __future__ import annotations
