@@ -134,7 +134,7 @@ def _module_node(row: module_groups.Row, modules: tuple[str, ...], has_cut: bool
     (state, _), *others = row.states
     caption = ", ".join(words for _, words in row.states)
     if not others:
-        caption = f"{wording.count(len(row.parameters), 'parameter')}, {state}"
+        caption = f"{wording.count(len(row.parameters), 'parameter')}, {caption}"
     elif state == "starved":
         state = "mixed"
     return Node(state, row.label, caption + (", cut inside" if has_cut else ""), modules)
