@@ -1,5 +1,6 @@
 import os
 import sys
+from collections import Counter
 
 import pytest
 from shell import Result
@@ -8,6 +9,21 @@ from gradproof.cli import main
 
 # Tests run side by side, and bit-for-bit comparisons need a fixed order of summation.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+# Most tests in these folders start processes, or compile.
+COSTLY = {"analysis", "comparing", "compatibility", "integrations", "numeric", "ranks", "runner"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """There, `make test` runs every third case of each test, and `make test-all` the rest too."""
+    seen = Counter()
+    for item in items:
+        if item.path.parent.name in COSTLY and not item.get_closest_marker("slow"):
+            if seen[key := (item.path, item.originalname)] % 3:
+                item.add_marker(pytest.mark.slow)
+            seen[key] += 1
 
 
 @pytest.fixture

@@ -58,10 +58,7 @@ def name_of(case):
 
 def marks_of(case):
     is_missed = case.parent.name == "faulty" and case.stem in MISSED
-    needs_trials = case.parents[1].name == "learning"
-    # `make test` takes every third script of each set.
-    is_left = sorted(case.parent.glob("[!_]*")).index(case) % 3 > 0
-    is_slow = (needs_trials or is_left) and name_of(case) not in QUICK_TRIALS
+    is_slow = case.parents[1].name == "learning" and name_of(case) not in QUICK_TRIALS
     return [pytest.mark.xfail(strict=True)] * is_missed + [pytest.mark.slow] * is_slow
 
 

@@ -64,6 +64,6 @@ class Comparison:
         """What follows the verdict's line in every format."""
         lines = [f"in {wording.some(self.modules, 6)}"] if self.modules else []
         lines += self.details
-        if self.is_equivalent and self.resolution is not None:
+        if self.is_equivalent and self.resolution:
             lines.append(f"a difference of {self.resolution:.0e} of the gradient would have shown")
         return lines + ([f"to go on: {self.advice}"] if self.advice else [])
