@@ -123,7 +123,8 @@ def _damage(analysis: Analysis, found: NonFinite, leaves: int) -> Damage | None:
     is_apart = not found.backward.accumulates or all(map(_is_tried_again, each_leaf))
     is_proposal = is_apart and not any(leaf.updated for leaf in each_leaf)
     is_sampler = not found.backward.accumulates and not any(f.is_parameter for f in each_leaf)
-    is_rare = 2 * found.passes < analysis.trace.backward_calls
+    spoiled = sum(each.passes for each in analysis.trace.non_finite.values())
+    is_rare = is_proposal and 2 * spoiled < analysis.trace.backward_calls
     if is_sampler and analysis.trace.backward_calls > 1 and (is_rare or _recovers(analysis, found)):
         return Damage.NONE  # a proposal that was rejected, as in Hamiltonian Monte Carlo
     is_skipped = found.last_at < analysis.trace.last_backward - 1 and _recovers(analysis, found)
