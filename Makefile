@@ -14,7 +14,7 @@ test: .venv/installed-dev  ## The quick tests
 test-all: .venv/installed-dev  ## The slow ones too: every architecture, op_db, real models
 	$(BIN)/pytest -q -n auto --dist worksteal -m ""
 
-# TORCH=2.9.1 picks a version, and TESTS a part. Tests that need other libraries skip or are left out.
+# TORCH=2.10.0 picks a version, and TESTS a part. Tests that need other libraries skip or are left out.
 TESTS ?= tests/analysis tests/capture tests/checks tests/comparing tests/numeric tests/ops
 test-newest:  ## The quick tests, in an environment of their own with the newest torch
 	$(PYTHON) -m venv .venv-torch$(TORCH)

@@ -86,7 +86,7 @@ def measure_guarding(options):
 
 
 def count_launches(options):
-    """Waits are those of the program. That we add none is tested in tests/capture/test_lag.py."""
+    """Waits are those of the program. tests/capture/test_on_a_device.py shows that we add none."""
     contexts = {"plain": nullcontext, "watched": gradproof.watch, "guarded": gradproof.guard}
     for name, step, _ in works(options):
         found = []

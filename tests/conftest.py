@@ -26,6 +26,26 @@ def pytest_collection_modifyitems(items):
             seen[key] += 1
 
 
+def pytest_addoption(parser):
+    parser.addoption("--simdevice", action="store_true", help="make tensors on a simulated GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--simdevice"):
+        import simdevice
+        import torch
+
+        simdevice.like_cuda()
+        torch.set_default_device("sim")
+
+
+@pytest.fixture
+def device(request):
+    if not request.config.getoption("--simdevice"):
+        pytest.skip("test_device.py runs this in a process of its own, with --simdevice")
+    return sys.modules["simdevice"]
+
+
 @pytest.fixture
 def jit():
     import torch

@@ -32,6 +32,8 @@ class Run:
             state = self.cell(frame, state)  # data
         if self.has_begun("cut"):
             state = torch.tensor(state.tolist())  # cut
+        if self.has_begun("rounding"):
+            state = (4 * state).round()  # rounding
         out = self.head(state)
         labels = torch.full((6,), self.once("no labels", -100, 1))
         loss = F.cross_entropy(out, labels)  # no labels
@@ -45,6 +47,14 @@ class Run:
             loss = loss + (out * 0).square().sum().sqrt()  # new term
         if self.has_begun("item"):
             loss = loss + out.square().mean().item()  # item
+        if self.has_begun("broadcast"):
+            loss = loss + (out[:, :1] - out[:, 1].detach().flip(0)).square().mean()  # broadcast
+        if self.has_begun("dropped"):
+            out.abs().sub(1).square().mean()  # dropped
+        squashed = out.tanh()
+        loss = loss + squashed.mean()
+        if self.has_begun("hidden write"):
+            squashed.data.mul_(2)  # hidden write
         return loss
 
     def train(self, steps):
@@ -59,7 +69,13 @@ class Run:
             if not self.has_begun("uncleared"):
                 self.optimizer.zero_grad()
             self.loss().backward()  # uncleared
+            if self.has_begun("cleared"):
+                self.optimizer.zero_grad()  # cleared
+            if self.once("frozen", True, False):
+                self.cell.requires_grad_(False)  # frozen
             self.optimizer.step()  # optimizer, rate
+            if self.has_begun("late clip"):
+                nn.utils.clip_grad_norm_(self.parameters, 1.0)  # late clip
 
 
 def _lines():
@@ -77,3 +93,5 @@ def _lines():
 
 
 LINES = _lines()
+# These change neither the graph of the loss nor whether a gradient flows.
+UNSEEN = {"dropped", "hidden write", "late clip"}

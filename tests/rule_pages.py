@@ -5,7 +5,7 @@ from gradproof.analysis.rules import RULES
 INTRODUCTION = """\
 # Rules
 
-<!-- Written by `make docs` from the docstrings in src/gradproof/analysis/rules/. -->
+<!-- Written by `make docs` from the docstrings in src/gradproof/checks/. -->
 
 `gradproof rule NAME` prints the same text. `# gradproof: ignore[NAME]` on a line silences the rule
 there. [Detection](detection.md) has the figures, and what no rule can tell.

@@ -47,7 +47,7 @@ def _check(
 ) -> Report | None:
     """None if nothing required a gradient."""
     watcher = Watcher(Options())
-    context, trace = watcher._session.context, watcher._trace
+    context, trace = watcher._session.context, watcher.trace
     recorder = context.recorder
     trace.snippet = True
     given = (getattr(fn, "__self__", fn), *args, *kwargs.values())

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from gradproof._torch import private
 from gradproof.analysis import limits
-from gradproof.analysis.evidence.analysis import PATIENCE
+from gradproof.analysis.facts import PATIENCE
 from gradproof.analysis.long_run import FindingHistory
-from gradproof.capture.guard.monitor import WINDOW, Monitor
+from gradproof.capture.guard.monitor import WINDOW
 from gradproof.capture.hooks.context import Options, may_add_mode
 from gradproof.capture.state.steps import RunningStep
 from gradproof.config import DEFAULT_STEPS
@@ -64,8 +64,8 @@ class Guard(Watcher):
         steps = DEFAULT_STEPS if options.steps is None else options.steps
         super().__init__(replace(options, steps=steps, guard=True), on_step, on_report, on_wait)
         self._context = context = self._session.context
-        self._monitor = Monitor(context.recorder, self._before_update if fail_fast else None)
-        context.monitor = self._monitor
+        self._monitor = self._session.monitor
+        context.before_update = self._before_update if fail_fast else None
         self._fails_fast, self._on_news = fail_fast, on_news
         self._history = FindingHistory()
         self._onset = 0  # of the change for which recording began again
@@ -81,15 +81,14 @@ class Guard(Watcher):
 
     @property
     def progress(self) -> object:
-        """Changes whenever `so_far` has a new sample or a new finding."""
-        findings = self._history.findings
-        return next(reversed(self._trace.course), 0), len(findings), self._history.first is None
+        """Changes whenever `so_far` has a new finding."""
+        return len(self._history.findings), self._history.first is None
 
     def so_far(self) -> Report | None:
         """What has been judged, with no wait for the device. None during the first steps."""
         if self._history.first is None:
             return None
-        return self._settings.apply(self._history.report(self._trace, self._settings.keeps))
+        return self._settings.apply(self._history.report(self.trace, self._settings.keeps))
 
     def _deliver(self, report: Report) -> None:
         self._tell(report)
@@ -103,7 +102,7 @@ class Guard(Watcher):
         return replace(report, findings=[finding for finding, _ in self._history.findings])
 
     def _judge(self) -> Report:
-        trace, history = self._trace, self._history
+        trace, history = self.trace, self._history
         is_enough = trace.step - trace.first_step >= PATIENCE or trace.raised
         if self._is_recording and (history.first is None or is_enough):
             return self._with_window(is_last=True).report(trace, self._settings.keeps)
@@ -115,21 +114,26 @@ class Guard(Watcher):
     def _is_recording(self) -> bool:
         return not (self._context.is_unrecorded or self._studies_until)
 
+    @property
+    def _is_line_unknown(self) -> bool:
+        """Has a NaN come from code that was never recorded?"""
+        return bool(self._monitor.labels.unlocated and self._monitor.nans.spoiled)
+
     def _with_window(self, is_last: bool) -> FindingHistory:
         """A window is judged as a run that was cut short, unless it was the whole program."""
-        trace, was_cut = self._trace, self._trace.cut_short
+        trace, was_cut = self.trace, self.trace.cut_short
         trace.cut_short |= not (is_last and self._history.first is None)
         history = self._history.with_recorded(trace, self._settings.keeps, self._onset)
         trace.cut_short = was_cut
         return history
 
     def _progressed(self) -> None:
-        steps = self._trace.step - 1
+        steps = self.trace.step - 1
         if steps > self._steps:
             self._steps = steps
             if self._on_step is not None:
                 self._on_step(steps)
-        if not (self._trace.running_step or private.in_backward()):
+        if not (self.trace.running_step or private.in_backward()):
             before = self._history
             self._context.safely(self._decide)
             if self._history is not before:
@@ -137,7 +141,7 @@ class Guard(Watcher):
 
     def _decide(self) -> None:
         """Between two steps: judge what has happened, and stop or start recording."""
-        trace = self._trace
+        trace = self.trace
         is_between, self._decided_at = trace.step != self._decided_at, trace.step
         if self._is_recording and self._window_is_over(is_between):
             self._session.catch_up()
@@ -149,18 +153,18 @@ class Guard(Watcher):
                 self._studies_until, self._monitor.labels.unlocated = 0, []
                 self._session.stop_recording()
                 self._judge_news()
-        elif self._monitor.labels.unlocated and self._monitor.nans.spoiled and may_add_mode():
+        elif self._is_line_unknown and may_add_mode():
             self._studies_until = trace.step + PATIENCE
             self._session.start_recording()
-        elif (
-            self._context.is_unrecorded or trace.spoiled
-        ):  # else the window will show what comes of it
+        elif self._is_line_unknown and not is_between:
+            return  # inside a call of another mode; recording can begin after the step
+        elif self._context.is_unrecorded or trace.spoiled:  # else the window will show the rest
             self._judge_news()
             if self._context.is_unrecorded and is_between and not self._monitor.nans.spoiled:
                 self._serve_requests()
 
     def _window_is_over(self, is_between: bool) -> bool:
-        trace = self._trace
+        trace = self.trace
         if self._history.first is None:
             return self._has_seen_enough()
         steps = trace.step - trace.first_step
@@ -172,10 +176,10 @@ class Guard(Watcher):
     def _waits(self) -> bool:
         """An optimizer that has yet to step is not waited for: its first step is recorded."""
         self._session.catch_up()
-        return self._patience.waits(self._trace, limits.unsettled(self._trace))
+        return self._patience.waits(self.trace, limits.unsettled(self.trace))
 
     def _serve_requests(self) -> None:
-        onset = self._monitor.requests.take(self._trace.step)
+        onset = self._context.requests.take(self.trace.step)
         if onset is not None and may_add_mode():
             self._session.catch_up()
             if self._monitor.nans.spoiled:  # the change has brought a NaN, which comes first
@@ -186,13 +190,12 @@ class Guard(Watcher):
             self._session.start_recording()
 
     def _start_afresh(self) -> None:
-        self._monitor.start_afresh()
         self._session.start_afresh()
-        self._trace.has_waited = False
+        self.trace.has_waited = False
 
     def _judge_news(self) -> None:
         """Judging takes milliseconds, so a state that lasts is judged as its length doubles."""
-        trace = self._trace
+        trace = self.trace
         streaks = [
             (each.skips_in_a_row or trace.step - (each.zero_rate_since or trace.step)).bit_length()
             for each in trace.optimizers[-8:]
@@ -209,7 +212,7 @@ class Guard(Watcher):
         self._judged = news
 
     def _judge_unrecorded(self) -> None:
-        trace, was_cut = self._trace, self._trace.cut_short
+        trace, was_cut = self.trace, self.trace.cut_short
         trace.cut_short = True
         self._history = self._history.with_unrecorded(trace, self._settings.keeps)
         trace.cut_short = was_cut
@@ -225,7 +228,7 @@ class Guard(Watcher):
         if not self.active or all(old in self._said for old, _ in self._history.findings):
             return
         try:
-            report = self._settings.apply(self._history.report(self._trace, self._settings.keeps))
+            report = self._settings.apply(self._history.report(self.trace, self._settings.keeps))
         except Exception as error:
             self._context.abort(error)
             return

@@ -65,7 +65,7 @@ class Watcher:
         return self._summarise()
 
     @property
-    def _trace(self) -> Trace:
+    def trace(self) -> Trace:
         return self._session.trace
 
     def start(self) -> None:
@@ -100,7 +100,7 @@ class Watcher:
         self.stop(error)
 
     def _summarise(self) -> Report:
-        trace, failure = self._trace, self._session.failure
+        trace, failure = self.trace, self._session.failure
         if failure is None:
             try:
                 return self._settings.apply(self._judge())
@@ -109,14 +109,14 @@ class Watcher:
         return Report(trace.steps, trace.backward_calls, internal_error=failure)
 
     def _judge(self) -> Report:
-        return summarise(self._trace, self._settings.keeps)
+        return summarise(self.trace, self._settings.keeps)
 
     def _deliver(self, report: Report) -> None:
         if self._on_report is not None:
             self._on_report(report)
 
     def _progressed(self) -> None:
-        trace, steps = self._trace, self._trace.steps
+        trace, steps = self.trace, self.trace.steps
         if steps != self._steps:
             self._steps = steps
             if self._on_step is not None:
@@ -126,21 +126,24 @@ class Watcher:
             self.stop()
 
     def _has_seen_enough(self) -> bool:
-        trace, limit = self._trace, self._limit
+        trace, limit = self.trace, self._limit
         if limit is None:
             return False
         if trace.steps >= limit:
             return not self._waits()
+        if trace.whole_script and not trace.rounds and trace.backward_calls >= limit:
+            if limits.forgotten(trace):
+                return True
         return trace.backward_calls >= limit * _BACKWARDS_PER_STEP or any(
             optimizer.skips_in_a_row >= _MOST_SKIPS for optimizer in trace.optimizers[:8]
         )
 
     def _waits(self) -> bool:
         """Under `gradproof run` the steps are a least number: what has not begun is waited for."""
-        if not self._trace.whole_script:
+        if not self.trace.whole_script:
             return False
-        self._session.look_at(limits.yet_to_step(self._trace))
-        return self._patience.waits(self._trace, limits.awaited(self._trace, self._late))
+        self._session.look_at(limits.yet_to_step(self.trace))
+        return self._patience.waits(self.trace, limits.awaited(self.trace, self._late))
 
 
 class _Patience:

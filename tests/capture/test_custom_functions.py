@@ -15,7 +15,7 @@ import scripts
 import torch
 
 import gradproof
-from gradproof.capture.hooks import derivatives
+from gradproof.checks.custom_backward import measure as derivatives
 from gradproof.numeric.rerun import sealed_fork
 from gradproof.numeric.verification import custom_backward
 

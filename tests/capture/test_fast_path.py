@@ -27,7 +27,7 @@ def recorded(script):
     return [
         (v.op, v.site.location, v.scalar, v.depth, v.constant_by_shape)
         + ([source.op for source in v.inputs], len(v.cuts), len(v.broadcasts))
-        for backward in watcher._trace.backwards
+        for backward in watcher.trace.backwards
         for v in backward.values
     ]
 

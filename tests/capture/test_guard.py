@@ -9,20 +9,21 @@ import tracemalloc
 
 import pytest
 import torch
-from late_faults import LINES, Run
-from late_readings import lagging
+from late_faults import LINES, UNSEEN, Run
 from torch import nn
 
 import gradproof
+from gradproof.checks.trends.records import Samples
 
 
-def is_awake():
-    return bool(torch.overrides._get_current_function_mode_stack())
+def is_recording():
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__module__.startswith("gradproof") for mode in modes)
 
 
 def alarms(report):
     assert report.internal_error is None, report.internal_error
-    return [(each.location.line, each.step) for each in report.findings if each.fails]
+    return [(each.location.line, each.step) for each in report.findings if each.is_shown]
 
 
 def guarded(run, steps, **options):
@@ -35,14 +36,13 @@ def guarded(run, steps, **options):
     return guard.report
 
 
-@pytest.mark.parametrize("device", [contextlib.nullcontext, lagging])
-@pytest.mark.parametrize("fault", LINES)
-def test_a_fault_at_a_random_late_step_gets_its_line_and_step(fault, device):
-    choose = random.Random(f"{fault} {device.__name__}")
+@pytest.mark.device
+@pytest.mark.parametrize("fault", sorted(LINES.keys() - UNSEEN))
+def test_a_fault_at_a_random_late_step_gets_its_line_and_step(fault):
+    choose = random.Random(fault)
     for lengths in ((3,), choose.sample(range(2, 9), 3)):
         at = choose.randrange(30, 90)
-        with device():
-            report = guarded(Run(fault, at, lengths), at + 40)
+        report = guarded(Run(fault, at, lengths), at + 40)
         assert alarms(report) == [(LINES[fault], at)], report
 
 
@@ -59,12 +59,12 @@ def test_it_changes_no_bit_and_leaves_nothing_behind():
     assert all(map(torch.equal, plain.parameters, run.parameters))
     assert torch.equal(state, torch.get_rng_state())
     assert (report.status, report.steps, report.backward_calls) == ("clean", 100, 100)
-    assert not is_awake() and not {"__setattr__", "requires_grad_"} & vars(nn.Parameter).keys()
+    assert not is_recording() and not {"__setattr__", "requires_grad_"} & vars(nn.Parameter).keys()
 
 
 def test_a_graph_that_changes_on_every_step_wakes_it_ever_less():
     run, awake = Run(lengths=random.Random(0).choices(range(1, 40), k=600)), []
-    report = guarded(run, 600, on_step=lambda step: awake.append(is_awake()))
+    report = guarded(run, 600, on_step=lambda step: awake.append(is_recording()))
     assert report.status == "clean"
     assert sum(awake[:100]) > 10 and sum(awake[300:]) <= 10
 
@@ -95,19 +95,18 @@ def test_each_finding_is_printed_once_and_at_once(capsys):
     assert reports == [guard.report]
 
 
-@pytest.mark.parametrize("device", [contextlib.nullcontext, lagging])
+@pytest.mark.device
 @pytest.mark.parametrize("at", [3, 50])
-def test_fail_fast_stops_before_the_weights_are_spoiled(at, device):
+def test_fail_fast_stops_before_the_weights_are_spoiled(at):
     run = Run("backward", at)
     with (
-        device(),
         pytest.raises(gradproof.GradientError) as raised,
         gradproof.guard(fail_fast=True),
     ):
         run.train(100)
     assert run.step == at and all(each.isfinite().all() for each in run.parameters)
     assert alarms(raised.value.report) == [(LINES["backward"], at)]
-    assert not is_awake()
+    assert not is_recording()
 
 
 @pytest.mark.parametrize("clears", [True, False])
@@ -133,15 +132,17 @@ def test_a_program_that_leaves_for_a_nan_loss_is_told_where_it_began():
     assert loss.isnan() and alarms(guard.report) == [(LINES["log"], 40)]
 
 
-@pytest.mark.parametrize("device", [contextlib.nullcontext, lagging])
+@pytest.mark.device
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("fault", [None, "new term"])
-def test_a_scalers_overflows_are_no_fault_but_a_lasting_nan_is(fault, fused, device):
+def test_a_scalers_overflows_are_no_fault_but_a_lasting_nan_is(fault, fused):
     run = Run(fault, 60)
     optimizer = torch.optim.AdamW(run.parameters, fused=fused)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**12, growth_interval=5)
+    scaler = torch.amp.GradScaler(
+        torch.get_default_device().type, init_scale=2.0**12, growth_interval=5
+    )
     scales = []
-    with device(), gradproof.guard() as guard:
+    with gradproof.guard() as guard:
         for run.step in range(1, 90):
             optimizer.zero_grad()
             scaler.scale(run.loss().half().float()).backward()
@@ -248,8 +249,11 @@ def test_compiled_code_is_not_compiled_again_and_its_nan_is_noticed():
 def test_the_trace_is_plain_data():
     with gradproof.guard() as guard:
         Run("log", 30).train(35)
-    copy = pickle.loads(pickle.dumps(guard._trace))
-    assert copy.course.keys() == guard._trace.course.keys() and copy.non_finite
+    copy = pickle.loads(pickle.dumps(guard.trace))
+    assert (
+        copy.run_records[Samples].keys() == guard.trace.run_records[Samples].keys()
+        and copy.non_finite
+    )
 
 
 def test_steps_must_be_positive():

@@ -60,29 +60,9 @@ assert found.tolist() == torch.ones(8, 8).tril().bool().tolist()
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.slow
-def test_a_backward_that_calls_autograd_is_checked_after_the_stop(tmp_path):
-    (tmp_path / "train.py").write_text("""
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, gradient):
-        with torch.enable_grad():
-            x = ctx.saved_tensors[0].detach().requires_grad_()
-            return torch.autograd.grad(x**2, x, gradient)
-
-torch.ones(1, requires_grad=True).sum().backward()
-weight = torch.randn(8, device="cpu", requires_grad=True)
-optimizer = torch.optim.SGD([weight], lr=1e-3)
-for _ in range(20):
-    optimizer.zero_grad()
-    Cube.apply(weight * 2).sum().backward()
-    optimizer.step()
-""")
-    assert [each["rule"] for each in scripts.alarms(report_on(tmp_path, "cuda"))] == [
-        "wrong-backward"
-    ]
+@pytest.mark.parametrize("which", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_tests_that_are_marked_for_a_device(which):
+    done = python(
+        TESTS, "-m", "pytest", "-q", "--simdevice", "-m", f"device and {which}", "capture"
+    )
+    assert done.returncode == 0, done.stdout[-4000:]

@@ -50,8 +50,7 @@ def watch_without(path):
 
 def test_this_pytorch_has_them_all():
     assert len(PROBED) > 10
-    is_old = torch.__version__ < "2.13"
-    assert [gap for gap in private.MISSING if not (is_old and "SavedTensor.data" in gap)] == []
+    assert private.MISSING == []
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -41,7 +41,7 @@ def test_each_group_of_eight_ranks_is_compared_by_itself():
 def test_what_is_sent_grows_with_the_number_of_parameters_alone(tmp_path):
     code = f"""
         import dataclasses, json, gradproof
-        from gradproof.analysis.evidence.analysis import Analysis
+        from gradproof.analysis.facts import Analysis
         from gradproof.checks.ranks.export import replica_of
         sizes = []
         for layers, width in (10, 100), (10, 400), (30, 100):
@@ -50,7 +50,7 @@ def test_what_is_sent_grows_with_the_number_of_parameters_alone(tmp_path):
                 optimizer = sgd(model)
                 for _ in range(10):
                     update(optimizer, error(model(torch.randn(2, width))))
-            sizes.append(len(json.dumps(dataclasses.asdict(replica_of(Analysis(watcher._trace))))))
+            sizes.append(len(json.dumps(dataclasses.asdict(replica_of(Analysis(watcher.trace))))))
         json.dump(sizes, open({str(tmp_path)!r} + f"/sizes{{rank}}", "w"))
         """
     run(code, "--keep-going")

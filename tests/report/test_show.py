@@ -314,3 +314,22 @@ def test_a_closed_pipe_is_no_error():
     done = subprocess.run(arguments, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (1, b"")
+
+
+def test_annotations_keep_within_githubs_limit_and_the_whole_run_comes_first(show):
+    lines = [replace(finding().location, line=n, end_line=n) for n in range(1, 15)]
+    report = replace(broken(*(finding(location=each) for each in lines)), script_error="Boom")
+    errors = show(report, "--output-format", "github").out.splitlines()
+    assert len(errors) == 10 and "Boom" in errors[0] and "line=1," in errors[1]
+    assert "and 6 more" in errors[-1] and "model.py:14" in errors[-1]
+
+
+def test_a_notebooks_finding_names_a_file_that_exists(show):
+    report = broken(finding(location=replace(finding().location, file=f"{ROOT}/nb.ipynb:cell 2")))
+    assert "file=nb.ipynb::nb.ipynb:cell 2" in show(report, "--output-format", "github").out
+    assert '"uri": "nb.ipynb"' in show(report, "--output-format", "sarif").out
+
+
+def test_braces_in_a_sarif_message_are_no_placeholder(show):
+    log = show(broken(finding(message="{0} of x")), "--output-format", "sarif").json
+    assert log["runs"][0]["results"][0]["message"]["text"].startswith("{{0}} of x")

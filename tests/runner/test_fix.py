@@ -83,7 +83,9 @@ def test_a_detach_is_shown_and_stays_unless_unsafe_fixes_are_asked_for(project, 
     result = run(project, flag)
     assert (result.code, (project / "train.py").read_text()) == (1, text)
     assert "--unsafe-fixes" in result.out + result.err
-    assert "+++" not in result.out
+    if flag == "--diff":  # shown, in lines that `git apply` passes over
+        assert "# +++ " in result.out
+        assert all(line.startswith("# ") for line in result.out.splitlines())
 
 
 @pytest.mark.parametrize("flags", [[], ["--select", "graph-cut"]])

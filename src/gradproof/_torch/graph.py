@@ -107,3 +107,33 @@ def accumulator(leaf: torch.Tensor) -> Any:
     """The node that fills the leaf's `.grad`."""
     with torch.inference_mode(False), torch.enable_grad():
         return torch.autograd.graph.get_gradient_edge(leaf).node
+
+
+class NodeHooks:
+    """Hooks on graph nodes, whose failures are kept from the user's backward."""
+
+    def __init__(self) -> None:
+        self._handles: list[Any] = []
+        self._failure: Exception | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._handles
+
+    def add(self, register: Callable[..., Any], action: Callable[..., object]) -> None:
+        def hook(*gradients: Any) -> None:
+            try:
+                with private.unwatched():
+                    action(*gradients)
+            except Exception as error:
+                self._failure = error
+
+        self._handles.append(register(hook))
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -96,3 +96,27 @@ class OnImport:
 
             loader.exec_module = execute_then_act
         return spec
+
+
+class PatchOnImport:
+    """Patches for a module that the program may import later, or never."""
+
+    def __init__(self, name: str, patches_for: Callable[[ModuleType], Iterable[Patch]]) -> None:
+        self._name, self._patches_for = name, patches_for
+        self._waiting: OnImport | None = None
+        self._patches: list[Patch] = []
+
+    def apply(self) -> None:
+        self._waiting = self._waiting or OnImport(self._name, self._imported)
+
+    def _imported(self, module: ModuleType) -> None:
+        self._patches = list(self._patches_for(module))
+        for patch in self._patches:
+            patch.apply()
+
+    def undo(self) -> None:
+        if self._waiting is not None:
+            self._waiting.cancel()
+        while self._patches:
+            self._patches.pop().undo()
+        self._waiting = None

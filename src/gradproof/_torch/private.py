@@ -65,10 +65,6 @@ _function_base = _probe("autograd.function._SingleLevelFunction", "custom autogr
 if not isinstance(vars(torch.autograd.Function).get("apply"), classmethod):
     _function_base = torch.autograd.Function
 FUNCTION_APPLY = _function_base and (_function_base, "apply")
-# Without `SavedTensor.data` a saved tensor can only be unpacked, which would run the user's hooks.
-SAVED_TENSOR_HOOKS = (
-    None if _saved_data else (torch.autograd.graph.saved_tensors_hooks, "__enter__")
-)
 _clip = _probe("nn.utils.clip_grad._clip_grads_with_norm_", "clipping on no parameters")
 CLIP = _clip and (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 SCRIPT_CALLS = [
@@ -80,7 +76,6 @@ CHECKPOINT_CHECKS = "_allowed_determinism_checks_to_fns"  # each describes a sav
 REENTRANT_CHECKPOINT = "CheckpointFunction"
 DDP_FUNCTION = "_DDPSink"
 CAST_NODE = "ToCopyBackward0"
-MET_HOOKS: set[object] = set()  # the sessions that have seen such hooks
 _worker = _probe("utils.data._utils.worker", "which processes only load data")
 WORKER_LOOP = _worker and (_worker, "_worker_loop")
 LEAF_NODE = "AccumulateGrad"
@@ -270,10 +265,7 @@ def _saved_names(node_type: type) -> list[str]:
 
 def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """What a graph node keeps for backward, without running hooks or version checks."""
-    if not _saved_data:
-        yield from () if MET_HOOKS else _unpacked_tensors(node)
-        return
-    for name in _saved_names(node.__class__):
+    for name in _saved_names(node.__class__) if _saved_data else ():
         try:
             raw = getattr(node, f"_raw_saved_{name}")
         except RuntimeError:  # already freed
@@ -283,34 +275,13 @@ def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
                 yield name, saved.data
 
 
-def _unpacked_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    for name in _saved_names(node.__class__):
-        try:
-            unpacked = _unpack(node, name)
-        except RuntimeError:  # already freed, or changed in place
-            continue
-        for saved in unpacked if isinstance(unpacked, tuple) else (unpacked,):
-            if saved is not None:
-                yield name, saved
-
-
-def _unpack(node: Any, name: str) -> Any:
-    return getattr(node, "saved_tensors" if custom_function(node) else f"_saved_{name}")
-
-
 def is_outdated(node: Any, name: str) -> bool:
     """Would unpacking this saved tensor raise the in-place error?"""
     try:
-        _unpack(node, name)
+        getattr(node, "saved_tensors" if custom_function(node) else f"_saved_{name}")
     except RuntimeError as error:
         return "modified by an inplace" in str(error)
     return False
-
-
-def hides_outdated(node: Any) -> bool:
-    """Has it an outdated saved tensor, at which this PyTorch does not let us look?"""
-    names = () if _saved_data or MET_HOOKS else _saved_names(node.__class__)
-    return any(is_outdated(node, name) for name in names)
 
 
 def averages_nothing(node: Any) -> bool:

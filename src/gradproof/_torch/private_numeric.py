@@ -14,9 +14,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def run_node(node: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    """Call a custom backward without the engine, which refuses to run in some forks."""
-    found = node.apply(*gradients)
+    """Call a node's backward without the engine, which refuses to run in some forks."""
+    found = getattr(node, "apply", node)(*gradients)
     return tuple(found) if isinstance(found, tuple | list) else (found,)
+
+
+def complete_gradients(node: Any, received: dict[int, Tensor]) -> list[Tensor | None]:
+    """One for each of the node's outputs. A custom backward is given zeros in place of None."""
+    is_custom = hasattr(node, "apply")
+    return [
+        received.get(place, torch.zeros(each.shape, dtype=each.dtype) if is_custom else None)
+        for place, each in enumerate(node._input_metadata)
+    ]
+
+
+def fitted_to(node: Any, place: int, gradient: Tensor) -> Tensor:
+    """In the shape and type of that output of the node, as the engine would hand it on."""
+    wanted = node._input_metadata[place]
+    return gradient.sum_to_size(wanted.shape).to(wanted.dtype)
 
 
 def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

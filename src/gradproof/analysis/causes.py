@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from gradproof import plugins
 from gradproof.analysis.claims import EVERYTHING, Claim, Damage, parameters_that
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import at
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import at
 from gradproof.analysis.rules import RULES, Rule
 from gradproof.report import Finding
 from gradproof.source import syntax

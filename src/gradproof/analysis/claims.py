@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from gradproof.analysis.evidence.cut_uses import CutUse
+from gradproof.analysis.cut_uses import CutUse
 from gradproof.report import Related, Severity
 from gradproof.source.location import Location
 from gradproof.trace.records import Cut

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gradproof.analysis.claims import Claim
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.cut_uses import CutUse
+from gradproof.analysis.cut_uses import CutUse
+from gradproof.analysis.facts import Analysis
 from gradproof.report import LOSS, Flow
 from gradproof.trace import optable
 from gradproof.trace.records import Backward, Value

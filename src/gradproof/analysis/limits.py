@@ -5,22 +5,23 @@ from __future__ import annotations
 import os
 
 from gradproof.analysis.claims import count
-from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
+from gradproof.analysis.facts import PATIENCE, Analysis
 from gradproof.trace.records import Trace
 from gradproof.trace.training import Optimizer, bits, union
+
+_MOST_WASTED = 200  # backward passes; a warm-up for timing has fewer
 
 
 def awaited(trace: Trace, late: set[Optimizer]) -> str:
     """What is worth waiting for, if anything. `late` are the optimizers waited for so far."""
     late.update(yet_to_step(trace))
+    late -= set(forgotten(trace))
     # An inner loop may have used up the steps before the outer one has had a few.
     slow = [each for each in trace.optimizers if each.is_alive and each.calls and not each.replaces]
     for optimizer in (*late, *slow[:8] * (len(slow) > 1 and trace.steps > PATIENCE)):
         if optimizer in yet_to_step(trace) or 0 < optimizer.count < PATIENCE:
             return f"{_called(optimizer)} to step"
-    if any(each.is_paused and not each.may_be_averaged for each in trace.replication.wrappers):
-        return "the ranks to average their gradients or weights"
-    return unsettled(trace)
+    return trace.awaited or unsettled(trace)
 
 
 def unsettled(trace: Trace) -> str:
@@ -47,6 +48,13 @@ def yet_to_step(trace: Trace) -> list[Optimizer]:
     return [each for each in waiting if each.leaves & untrained and each.made not in in_hooks]
 
 
+def forgotten(trace: Trace) -> list[Optimizer]:
+    """Those that have yet to step, while the gradients of their own loss are cleared unused."""
+    passes = [each for each in trace.backwards if each.wasted >= _MOST_WASTED and not each.used]
+    wasted = union(each.reached for each in passes)
+    return [each for each in (yet_to_step(trace) if wasted else ()) if each.leaves & wasted]
+
+
 def _has_yet_to_train(trace: Trace) -> bool:
     """An update by hand shows in the weights, or, if it makes new tensors, in the code."""
     return bool(trace.leaves) and not any(f.has_moved or f.lost_update for f in trace.leaves)
@@ -70,16 +78,6 @@ def unmeasured(analysis: Analysis) -> list[str]:
         if names
         else []
     )
-
-
-def uncompared(trace: Trace) -> list[str]:
-    replication = trace.replication
-    if not replication.wrappers or not trace.backward_calls:
-        return []
-    if not trace.whole_script:
-        return ["whether the ranks agree: only `gradproof run` compares them"]
-    is_stepped = replication.series or not trace.steps
-    return [] if is_stepped else ["whether the ranks agree: no optimizer was seen to step"]
 
 
 def why_incomplete(analysis: Analysis) -> str | None:

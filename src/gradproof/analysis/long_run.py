@@ -6,9 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from gradproof.analysis import causes, limits
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.course import course_of
-from gradproof.analysis.evidence.naming import name_all
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.naming import name_all
 from gradproof.analysis.rules import RULES
 from gradproof.analysis.summary import summarise, with_sections
 from gradproof.report import Finding, Parameter, Report
@@ -82,28 +81,25 @@ class FindingHistory:
 
     def report(self, trace: Trace, keeps: Keeps) -> Report:
         analysis = Analysis(trace)
-        leaves = {leaf: None for point in trace.course.values() for leaf in point}
-        trained = {leaf.model for leaf in leaves or self.parameters}
-        names = name_all(dict.fromkeys([*self.parameters, *leaves]), trained)
-        modules = {f: (f.model and name.rpartition(".")[0]) or name for f, name in names.items()}
+        trained = {f.model for f in trace.leaves if f.has_moved or (f.trainable and f.optimizers)}
+        analysis.name_of = name_all(dict.fromkeys([*self.parameters, *trace.leaves]), trained)
         first = self.first or Report()
         report = replace(first, findings=[finding for finding, _ in self.findings])
         if trace.first_step == 1 and self.first is not None:  # all of it was recorded
-            return replace(report, course=course_of(trace, modules))
+            return with_sections(report, analysis)
         errors = union(mask for finding, mask in self.findings if finding.severity == "error")
         report = replace(
             report,
             steps=trace.step - 1,
             backward_calls=trace.earlier_passes + trace.backward_calls,
             parameters=[
-                replace(each, name=names[leaf], module=modules[leaf])
+                replace(each, name=analysis.name_of[leaf], module=analysis.module_of(leaf))
                 for leaf, each in self.parameters.items()
             ],
             unobserved=list(dict.fromkeys([*first.unobserved, *trace.unobserved])),
             script_error=trace.crash or None,
             incomplete=limits.why_incomplete(analysis),
             left_out=limits.left_out(analysis, errors),
-            course=course_of(trace, modules),
         )
         if not any(finding.is_shown for finding in report.findings):
             trends = [finding for _, finding in causes.choose(analysis, keeps, _OF_WHOLE_RUN)]

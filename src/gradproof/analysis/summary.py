@@ -8,9 +8,9 @@ from dataclasses import replace
 from gradproof import plugins
 from gradproof.analysis import causes, limits
 from gradproof.analysis.claims import Claim
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import at
+from gradproof.analysis.facts import Analysis
 from gradproof.analysis.flow import flow
+from gradproof.analysis.places import at
 from gradproof.report import Finding, Parameter, ParameterState, Related, Report
 from gradproof.source.sites import Instruction
 from gradproof.trace.records import Cut, Trace, Value
@@ -33,11 +33,7 @@ def summarise(trace: Trace, keeps: Callable[[Finding], bool]) -> Report:
             _parameter(analysis, leaf, paths.get(leaf, []), stops.get(leaf))
             for leaf in analysis.shown
         ],
-        unobserved=[
-            *trace.unobserved,
-            *limits.unmeasured(analysis),
-            *limits.uncompared(trace),
-        ],
+        unobserved=[*trace.unobserved, *limits.unmeasured(analysis)],
         deliberate_stops=_deliberate_stops(trace, claims),
         flow=flow(analysis, claims),
         script_error=trace.crash or None,

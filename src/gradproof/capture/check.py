@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Container, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
 from gradproof._torch import private, readings
+from gradproof._torch.graph import NodeHooks
 from gradproof._torch.operations import Op
 from gradproof.source.sites import Site
-from gradproof.trace.records import Backward
+from gradproof.trace.records import Backward, Value
+from gradproof.trace.training import Leaf
 
 if TYPE_CHECKING:
     from gradproof.capture.hooks.context import Context
     from gradproof.capture.state.steps import RunningStep
 
-HOOKS = (
-    "grad_switched",
-    "before_backward",
-    "after_backward",
-    "before_step",
-    "after_step",
-    "before_stop",
-    "finish",
-)
+HOOKS = """
+    function_applied grad_switched before_backward inner_backward after_backward backward_failed
+    gradients_changed before_step gradients_measured after_step before_stop finish
+""".split()
 
 
 class Hook(Protocol):
@@ -49,15 +46,31 @@ class Operation(NamedTuple):
     result: Any = None
 
 
-@dataclass
+class AppliedFunction(NamedTuple):
+    """One call of a custom `autograd.Function`."""
+
+    function: Any
+    apply: Callable[..., Any]  # takes `args`, and makes the same call
+    args: tuple[Any, ...]
+    result: Any
+    frame: FrameType
+    began: int  # on the trace's clock; 0 for that of an operator, which is recorded as the operator
+
+
+@dataclass(eq=False)
 class BackwardCall:
     """One call of `backward` or of `autograd.grad`."""
 
     outputs: list[torch.Tensor]  # where it starts: usually the loss
+    targets: Sequence[Any]  # what its gradients are asked for; empty for every leaf
     site: Site
     step: int  # the number of the step that will apply its gradients
     accumulates: bool  # `backward`, as opposed to `autograd.grad`
-    backward: Backward | None  # its recorded values; None if operations are not being recorded
+    keeps_graph: bool
+    backward: Backward | None = None  # its values, if operations are being recorded
+    # The value behind each node. Empty once like graphs have needed no hook, and are not walked.
+    owners: dict[Any, Value] = field(default_factory=dict)
+    hooks: NodeHooks = field(default_factory=NodeHooks)  # removed when the pass ends
 
 
 class _Everything:
@@ -84,6 +97,11 @@ class Check:
         self.trace = context.trace
         self.has_failed = False
 
+    def is_wanted(self) -> bool:
+        settings = self.context.options.settings
+        rules = set(self.rules) - settings.ignore
+        return not self.rules or bool(rules if settings.select is None else rules & settings.select)
+
     def patches(self) -> Iterable[Hook]:
         """Stand-ins for calls that no hook reports. They stay for the whole of a guarded run."""
         return ()
@@ -94,17 +112,32 @@ class Check:
     def write(self, call: Operation) -> None:
         """An operation is about to change a tensor in place. Only in recorded steps."""
 
+    def function_applied(self, call: AppliedFunction) -> None:
+        """It has returned, and has been recorded."""
+
     def grad_switched(self, is_on: bool, frame: FrameType) -> None:
         """Code outside PyTorch has turned gradients off; or on again, while checks listen."""
 
     def before_backward(self, call: BackwardCall) -> None:
         """The graph is still whole."""
 
+    def inner_backward(self, outputs: Sequence[Any]) -> None:
+        """One starts inside a recorded pass, as that of a reentrant checkpoint does."""
+
     def after_backward(self, call: BackwardCall) -> None:
         """The pass has returned without an error."""
 
+    def backward_failed(self, call: BackwardCall, error: BaseException) -> None:
+        """The engine has raised."""
+
+    def gradients_changed(self, leaves: list[Leaf], site: Site) -> None:
+        """The program has written to their `.grad`. Only in recorded steps."""
+
     def before_step(self, step: RunningStep) -> None:
         """The optimizer is about to read the gradients; with a closure, after its first call."""
+
+    def gradients_measured(self, step: RunningStep) -> None:
+        """`step.norms[-1]` has arrived: on a GPU perhaps late, with a closure after each call."""
 
     def after_step(self, step: RunningStep) -> None:
         """The optimizer has changed the weights, or a GradScaler has skipped the step."""
@@ -114,6 +147,11 @@ class Check:
 
     def finish(self) -> None:
         """Watching ends, and the trace is about to be judged."""
+
+    def value_of(self, tensor: Any) -> Value | None:
+        """What the trace knows of how the tensor was made."""
+        entry = self.context.recorder.registry.entries.get(id(tensor))
+        return None if entry is None else entry.value
 
     def listen_to(self, operations: Container[str]) -> None:
         self.operations = operations
@@ -158,6 +196,7 @@ class Checks:
 
     def add(self, check: Check) -> None:
         self._all.append(check)
+        self.by_operation.clear()
         for hook in HOOKS:
             if getattr(type(check), hook) is not getattr(Check, hook):
                 self._by_hook[hook].append(check)

@@ -11,20 +11,15 @@ from gradproof import plugins
 from gradproof._torch import private, readings
 from gradproof.capture.backward import failures
 from gradproof.capture.check import Check, Hook
-from gradproof.capture.hooks import cuda_graphs, mixed_precision, stand_ins, wrappers
+from gradproof.capture.guard.monitor import Monitor
+from gradproof.capture.hooks import cuda_graphs, engine, mixed_precision, stand_ins, wrappers
 from gradproof.capture.hooks.aliases import Aliases
 from gradproof.capture.hooks.compiled import Compiled
 from gradproof.capture.hooks.context import Context, Options
-from gradproof.capture.hooks.derivatives import Derivatives
 from gradproof.capture.hooks.mode import Mode
 from gradproof.capture.hooks.optimizers import AroundSteps, StepHooks
-from gradproof.capture.hooks.recomputation import Recomputation
-from gradproof.capture.hooks.terms import TermMeter
 from gradproof.capture.hooks.unrecorded import WhileUnrecorded
-from gradproof.capture.ranks.data_parallel import DataParallel
-from gradproof.capture.ranks.looks import Looks
 from gradproof.capture.state.tensors import TraceTooLarge
-from gradproof.config import Settings
 from gradproof.source.tracebacks import format_without_us
 from gradproof.trace.records import Trace
 from gradproof.trace.training import Optimizer, union
@@ -45,30 +40,23 @@ class Session:
         self.context = context = Context(self.trace, options, self._progressed, self._abort)
         self._mode = context.mode = Mode(context)
         steps = StepHooks(context)
-        self.derivatives = Derivatives(context)
-        replicas = DataParallel(context)
-        looks = Looks(context, replicas)
         self._while_unrecorded = WhileUnrecorded(context)
-        context.patches = [
-            AroundSteps(looks.before, looks.after),  # before `steps`, which may end the watch
-            *wrappers.patches(context, steps, self.derivatives),
+        self._compiled = Compiled(context, options.eager)
+        self._lasting: list[Hook] = [*self._compiled.patches(), *cuda_graphs.patches(context)]
+        self.monitor = Monitor(context)
+        checks = [self.monitor] * options.guard + [kind(context) for kind in all_checks()]
+        for check in filter(lambda each: each.is_wanted(), checks):
+            context.checks.add(check)
+            context.patches += check.patches()  # first, so that they run inside our own
+        context.patches += [
+            *engine.patches(context, steps),
+            *wrappers.patches(context),
             AroundSteps(steps.before, steps.after),
             self._while_unrecorded,
             *stand_ins.patches(context),
             *mixed_precision.patches(context, steps),
-            Recomputation(context),
-            *replicas.patches(),
-            *Aliases(context, self.derivatives).patches(),
+            *Aliases(context).patches(),
         ]
-        self._compiled = Compiled(context, options.eager)
-        self._lasting: list[Hook] = [self._compiled, *cuda_graphs.patches(context)]
-        self._terms: TermMeter | None = None
-        if options.terms and options.steps and private.CAN_WATCH:
-            self._terms = TermMeter(context, options.steps)
-        for kind in all_checks():
-            if _is_wanted(kind, options.settings):
-                context.checks.add(check := kind(context))
-                context.patches += check.patches()
 
     @property
     def active(self) -> bool:
@@ -86,13 +74,10 @@ class Session:
 
     def stop(self, has_failed: bool) -> None:
         if self.context.options.stops_program and not has_failed:
-            self.context.safely(self.derivatives.finish)
             self.context.checks.call("before_stop")
         self.context.checks.call("finish")
         self.context.safely(self.context.recorder.look_for_nan_loss)
         self.catch_up()
-        if self._terms is not None:
-            self.context.safely(self._terms.finish)
         self.remove()
 
     def stop_recording(self) -> None:
@@ -111,6 +96,7 @@ class Session:
         """Forget the steps so far, which have been judged."""
         recorder = self.context.recorder
         for part in (
+            self.monitor,
             self.trace,
             recorder.gradients,
             recorder.steps.weights,
@@ -144,7 +130,6 @@ class Session:
         if context.active:
             context.active = False
             _ACTIVE.discard(self)
-            private.MET_HOOKS.discard(context)
             context.unpatch()
             for hook in self._lasting:
                 hook.undo()
@@ -172,11 +157,6 @@ class Session:
 
 def all_checks() -> list[type[Check]]:
     return [kind for module in plugins.modules("measure") for kind in module.CHECKS]
-
-
-def _is_wanted(kind: type[Check], settings: Settings) -> bool:
-    rules = set(kind.rules) - settings.ignore
-    return not kind.rules or bool(rules if settings.select is None else rules & settings.select)
 
 
 def _leave_in_child() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from argparse import Namespace
 from dataclasses import replace
@@ -93,7 +94,7 @@ class RunCommand:
             stream.say(f"did not fix {self._named(finding)}: {reason}")
         if self._options.diff:
             code = self._deliver(repair.first.report)
-            self._stdout.write_bytes(draft.patch(self._root))
+            self._stdout.write_bytes(self._withheld(repair) + draft.patch(self._root))
             return code
         try:
             draft.save()
@@ -103,6 +104,19 @@ class RunCommand:
         for finding in repair.last.fixed:
             stream.say(f"fixed {self._named(finding)}: {finding.fix}")
         return self._deliver(repair.last.report)
+
+    def _withheld(self, repair: fix.Repair) -> bytes:
+        """The unsafe edits, as comments that `git apply` and `patch` pass over."""
+        lines = []
+        for finding in () if self._options.unsafe_fixes else repair.first.report.findings:
+            if finding.fails and finding.fix_is_unsafe:
+                with contextlib.suppress(Unfit):
+                    patch = repair.first.draft.edited(finding.edits).patch(self._root)
+                    lines += [
+                        b"Not tried, and left out without --unsafe-fixes:",
+                        *patch.splitlines(),
+                    ]
+        return b"".join(b"# " + line + b"\n" for line in lines)
 
     def _named(self, finding: Finding) -> str:
         return f"{finding.rule} at {wording.place(shorten(finding.location, self._root))}"

@@ -7,6 +7,7 @@ import sys
 from functools import partial
 
 from gradproof import config
+from gradproof.checks.trends.records import Samples
 from gradproof.guardian import Guard, print_news, print_safely
 from gradproof.integrations import metrics
 from gradproof.report import Finding, Report, formats
@@ -68,11 +69,12 @@ class FirstSteps:
     def _to_log(self) -> tuple[dict[str, float], str]:
         """Under a guard: the numbers if there are new ones, and the findings if they are new."""
         guard = self._watcher
-        if not (isinstance(guard, Guard) and self._prints) or guard.progress == self._logged[0]:
+        if not (isinstance(guard, Guard) and self._prints):
             return {}, ""
-        if (report := guard.so_far()) is None:
+        progress = guard.progress, next(reversed(guard.trace.run_records[Samples]), 0)
+        if progress == self._logged[0] or (report := guard.so_far()) is None:
             return {}, ""
-        before, self._logged = self._logged[1], (guard.progress, metrics.findings_text(report))
+        before, self._logged = self._logged[1], (progress, metrics.findings_text(report))
         return metrics.scalars(report), self._logged[1] * (self._logged[1] != before)
 
     def _enforce(self) -> None:

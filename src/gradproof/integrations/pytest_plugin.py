@@ -77,7 +77,7 @@ class _TestWatcher:
         from gradproof.watcher import Options, Watcher
 
         with Watcher(Options(settings.steps, settings)) as watched:
-            watched._trace.is_test = True
+            watched.trace.is_test = True
             outcome = yield
             error = _own_error(item, outcome)
             watched.stop(error)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
-from gradproof.ops._checks import read
 from gradproof.ops._device import prefers_few_launches, send
 
 # Words x steps x features, past which running every word to the longest takes too much memory.
@@ -71,7 +70,7 @@ def _packed(
 
     hidden = cell = table.new_zeros(2, len(lengths), w_hidden.shape[-1])
     finished = []
-    for step_inputs in inputs.split(read(unfinished.sum(1)), 1):
+    for step_inputs in inputs.split(unfinished.sum(1).tolist(), 1):
         count = step_inputs.shape[1]
         if count < hidden.shape[1]:
             hidden, done = hidden.split([count, hidden.shape[1] - count], 1)

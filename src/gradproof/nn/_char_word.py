@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gradproof.nn._bilstm import WordBiLSTM
 from gradproof.nn._per_token import reset_layers
-from gradproof.ops._checks import as_count, as_integer, as_integers, check_tensor, describe, read
+from gradproof.ops._checks import as_count, as_integer, as_integers, check_tensor, describe
 from gradproof.ops._device import send
 from gradproof.ops._rows import flatten_rows, place_rows
 
@@ -87,7 +87,7 @@ class CharWordEmbedding(nn.Module):
         ids = flatten_rows(as_integers("chars", chars).cpu(), chars.ndim - 1)
         real = torch.ones_like(ids) if self.padding_idx is None else ids != self.padding_idx
         owners, columns = real.nonzero(as_tuple=True)
-        letters = read(ids[owners, columns])
+        letters = ids[owners, columns].tolist()
         for extreme in (min(letters, default=0), max(letters, default=0)):
             if not 0 <= extreme < self.num_chars:
                 raise IndexError(
@@ -95,7 +95,7 @@ class CharWordEmbedding(nn.Module):
                     f"of range for num_chars={self.num_chars}"
                 )
         positions, lengths = owners.unique_consecutive(return_counts=True)
-        bounds = pairwise(accumulate(read(lengths), initial=0))
+        bounds = pairwise(accumulate(lengths.tolist(), initial=0))
         return positions, [tuple(letters[start:end]) for start, end in bounds]
 
     def _encode_sorted(self, words: Sequence[Word]) -> Tensor:

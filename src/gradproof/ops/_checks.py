@@ -112,13 +112,6 @@ def can_read(tensor: Tensor) -> bool:
     return not (torch.compiler.is_compiling() or tensor.is_meta)
 
 
-def read(vector: Tensor) -> list[int]:
-    try:
-        return vector.tolist()
-    except RuntimeError:  # In torch 2.9, tolist() fails inside torch.func's transforms.
-        return [int(entry) for entry in vector]
-
-
 def assert_in_graph(condition: Tensor, message: str) -> None:
     """Check values that can't be read now. The compiled code raises when it meets them."""
     torch._assert_async(condition, message)

@@ -14,7 +14,6 @@ from gradproof.ops._checks import (
     can_read,
     check_mask,
     check_tensor,
-    read,
 )
 from gradproof.ops._device import prefers_few_launches, send
 from gradproof.ops._rows import place_rows, take_rows, true_positions
@@ -174,7 +173,7 @@ def _padded_length(values: Tensor, sizes: Tensor, max_length: int | None, name: 
         shortest = longest = total = 0
     elif can_read(flat):
         flat = flat.cpu()
-        shortest, longest, total = read(torch.stack([*flat.aminmax(), flat.sum()]))
+        shortest, longest, total = torch.stack([*flat.aminmax(), flat.sum()]).tolist()
     else:
         width = _longest(flat) if max_length is None else max_length
         valid = ((flat >= 0) & (flat <= width)).all() & (flat.sum() == count)

@@ -17,7 +17,6 @@ from gradproof.ops._checks import (
     check_mask,
     check_tensor,
     describe,
-    read,
 )
 from gradproof.ops._device import prefers_few_launches, send
 from gradproof.ops._rows import flatten_rows, place_rows, take_rows, true_positions
@@ -200,7 +199,7 @@ def _check_index(x: Tensor, index: Tensor) -> int:
     """Return the lowest entry. At the usual sizes, lists are quicker for this than tensor ops."""
     length = x.shape[1]
     per_sample = index.numel() // index.shape[0]
-    entries = read(index.flatten())
+    entries: list[int] = index.flatten().tolist()
     lowest, highest = min(entries), max(entries)
     if lowest < -length or highest >= length:
         row = highest if highest >= length else lowest

@@ -118,7 +118,7 @@ class Ledger:
                     del leaf.norms[-1:]
                 self._norm_noted[leaf] = step
                 _note_norm(leaf, norm)
-        return bits(f for f, norm in zip(leaves, norms, strict=True) if _is_spoiled(norm))
+        return not_finite(leaves, norms)
 
     def read(self, leaf: Leaf) -> None:
         """The program looked at the gradient itself."""
@@ -230,6 +230,15 @@ class Ledger:
                 _describe(step, optimizer, leaf.bit, held, norm)
                 self._apply(leaf, held, optimizer, at)
 
+    def applied_unrecorded(self, step: Step, leaves: list[Leaf], norms: Norms) -> None:
+        """The same where the passes were not recorded, so that only the norms are known."""
+        flowing = [leaf for leaf, norm in zip(leaves, norms, strict=True) if norm]
+        for leaf in flowing:
+            leaf.gradients.note(step.number)
+            leaf.nonzero_gradients.note(step.number)
+        step.present = step.fresh = step.trainable if len(flowing) == len(leaves) else bits(flowing)
+        step.non_finite = not_finite(leaves, norms)
+
     def stepped(self, optimizer: Optimizer, step: Step, leaves: list[Leaf], norms: Norms) -> None:
         """The step is complete. `norms` are those of the gradients that it was first given."""
         for leaf, norm in zip(leaves, norms, strict=True):
@@ -291,6 +300,12 @@ def _describe(step: Step, optimizer: Optimizer, bit: int, held: _Held, norm: flo
                 was_applied = 0 < first.applied_at < last.at
                 mixture = Mixture(first.backward, last.backward, was_applied, last.cleared_before)
                 step.mixtures[mixture] = step.mixtures.get(mixture, 0) | bit
+
+
+def not_finite(leaves: list[Leaf], norms: Norms) -> int:
+    if math.isfinite(sum(filter(None, norms))):
+        return 0
+    return bits(leaf for leaf, norm in zip(leaves, norms, strict=True) if _is_spoiled(norm))
 
 
 def _is_spoiled(norm: float | None) -> bool:

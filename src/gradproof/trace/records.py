@@ -13,10 +13,8 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
-from gradproof.source.sites import Instruction, Site
-from gradproof.trace.replication import Crossing, Replication
-from gradproof.trace.terms import Parts
-from gradproof.trace.training import Clip, Leaf, Optimizer, Sizes, Step, union
+from gradproof.source.sites import Site
+from gradproof.trace.training import Clip, Leaf, Optimizer, Step, union
 
 CHECK_FAILED = "this check failed, which is a bug in gradproof"
 
@@ -111,7 +109,6 @@ class Value:
     extremes: tuple[float, float] | None = None  # (lowest, highest), where they were needed
     risky_sources: tuple[Value, ...] = ()  # for a constant: the last logs, divisions... behind it
     overwritten: Write | None = None
-    crossing: Crossing | None = None
     factor = 1.0  # the number by which it multiplies, where that was needed
     looked_at = False  # the program took its number, or computed with it outside autograd
     first_backward = 0  # when a backward pass first went through it
@@ -159,8 +156,6 @@ class Write:
     region: Any = None  # (size, stride, offset), if known
     only: int | None = None  # for `.data = ...`: the one tensor that it changes
     of_view: bool = False
-    version: int = 0  # the tensor's, afterwards
-    size: int = 0
     step: int = 0
     changed: bool = True  # unless its digests before and after were equal
     made_by: tuple[str, ...] = ()  # the operations that made what was written
@@ -183,7 +178,6 @@ class Backward:
     last_at: int = 0  # when the latest of its kind ran
     scaled: bool = False  # by a GradScaler
     shrunk: int = 0  # the leaves whose gradient was unscaled, though this pass was not scaled
-    stale: int = 0  # the leaves that it reaches through a cast from before their last step
     reached: int = 0
     used: int = 0  # the leaves whose gradient from here was applied or read
     applied: int = 0  # those of them that a step took
@@ -254,23 +248,6 @@ class NonFiniteWeights(NamedTuple):
     leaves: int
 
 
-class Recomputation(NamedTuple):
-    """How far what a checkpoint computed in backward is from what it computed in forward."""
-
-    site: Site
-    step: int
-    difference: float  # relative
-    first: Site | None  # the first operation whose saved value differs
-
-
-class Underflow(NamedTuple):
-    """How much of a gradient was lost where it became float16."""
-
-    value: Value  # the float16 value that it is the gradient of
-    step: int
-    lost: float  # relative
-
-
 @dataclass(eq=False)
 class Scalar:
     """A line that computes a single number with a history, as a loss is."""
@@ -287,35 +264,6 @@ class Difference:
     value: Value
     zero_steps: set[int] = field(default_factory=set)
     was_nonzero: bool = False
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    """How a custom backward's gradient for one argument differs from the forward's slope."""
-
-    place: int  # of the argument
-    measured: float  # along one direction
-    claimed: float
-    gap: float  # over all directions, relative to the larger of the two
-    factor: float | None  # set if the backward is off by one constant factor
-    is_flat: bool  # the forward is piecewise constant
-    is_smooth: bool  # it has no kinks or jumps nearby
-    is_identity: bool
-    is_absent: bool  # the backward gives None, or zeros
-    passes_through: bool  # it returns the gradient that it is given
-    ignores_upstream: bool
-    is_linear: bool  # in the gradient that it is given
-
-
-@dataclass(frozen=True)
-class Derivative:
-    """A custom backward that disagrees with its forward."""
-
-    function: str
-    backward: tuple[Instruction, ...]  # every instruction of the backward method
-    site: Site
-    argument: str
-    mismatch: Mismatch
 
 
 Record = TypeVar("Record")
@@ -357,14 +305,10 @@ class Trace:
     checked: int = 0  # the leaves that `check` expects to get a gradient
     cut_short: bool = False  # watching ended before the code did
     has_waited: bool = False  # it went on for long, in case a warm-up would end
+    awaited: str = ""  # what a check would like to see before watching ends
     gave_up: str = ""  # why recording had to end
     crash: str = ""  # the exception that ended the code
     updates_by_hand: bool = False  # of leaves that an optimizer holds
-    derivatives: list[Derivative] = field(default_factory=list)
-    replication: Replication = field(default_factory=Replication)
-    parts: Parts | None = None  # of the loss; None without `--terms`
-    ran_again: bool = False  # to measure those, so the program's state is no longer its own
-    course: dict[int, dict[Leaf, Sizes]] = field(default_factory=dict)  # by step, under a guard
 
     # The rest is about the recorded steps, and starts afresh when a guard records some more.
     first_step: int = 1
@@ -391,8 +335,6 @@ class Trace:
     reuses: dict[Site, Reuse] = field(default_factory=dict)
     non_finite: dict[Site, NonFinite] = field(default_factory=dict)
     non_finite_weights: list[NonFiniteWeights] = field(default_factory=list)
-    underflows: dict[Site, list[Underflow]] = field(default_factory=dict)
-    recomputations: dict[Site, Recomputation] = field(default_factory=dict)
     raised: dict[Site, Raised] = field(default_factory=dict)
     non_leaves: dict[Site, Value] = field(default_factory=dict)  # treated as if they were leaves
     long_lived: dict[int, Value] = field(default_factory=dict)  # made once, from this one leaf

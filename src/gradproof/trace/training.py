@@ -131,14 +131,6 @@ def union(masks: Iterable[int]) -> int:
     return total
 
 
-class Sizes(NamedTuple):
-    """Norms at one step: of a leaf's gradient, and of a sample of its update and of itself."""
-
-    gradient: float | None
-    change: float | None
-    weight: float | None
-
-
 class Mixture(NamedTuple):
     """Gradients from two lines that lay in the same `.grad`s when a step applied them."""
 

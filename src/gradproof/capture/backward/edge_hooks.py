@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
-from gradproof._torch import private, stats
+from gradproof._torch.graph import NodeHooks
 from gradproof.capture.backward import nan_sources
 from gradproof.trace import optable
-from gradproof.trace.records import Backward, Edge, NonFinite, Trace, Value
+from gradproof.trace.records import Edge, Trace, Value
 
 _MOST_EDGES = 50_000
 _FIRST_TRY = 8  # hooks on one edge that a loop repeats; if they all read zero, the rest get one
@@ -20,36 +18,6 @@ _UNREMARKABLE = optable.FINITE_DERIVATIVE | {optable.UNSEEN}
 Exits = list[tuple[int, Value]]
 
 
-class NodeHooks:
-    """Hooks on graph nodes, whose failures are kept from the user's backward."""
-
-    def __init__(self) -> None:
-        self._handles: list[Any] = []
-        self._failure: Exception | None = None
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._handles
-
-    def add(self, register: Callable[..., Any], action: Callable[..., object]) -> None:
-        def hook(*gradients: Any) -> None:
-            try:
-                with private.unwatched():
-                    action(*gradients)
-            except Exception as error:
-                self._failure = error
-
-        self._handles.append(register(hook))
-
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def raise_failure(self) -> None:
-        if self._failure is not None:
-            raise self._failure
-
-
 class EdgeHooks:
     """The measurements of one backward pass."""
 
@@ -57,11 +25,8 @@ class EdgeHooks:
         self._trace = trace
         self._hooks = hooks
         self._doubted = doubted  # the edges whose first few hooks have all read zero
-        self._lock = threading.Lock()
         self._asked: Counter[Edge] = Counter()
-        self._readings: list[nan_sources.Reading] = []  # in the order of execution
-        self.lows: list[Any] = []  # one for each reading; None if it was only kept
-        self.highs: list[Any] = []
+        self.readings = nan_sources.Readings[Value]()
 
     def wants(self, value: Value, source: Value) -> bool:
         """A smooth operation needs watching only until it has once let a gradient through."""
@@ -87,26 +52,18 @@ class EdgeHooks:
 
     def _measure(self, node: Any, value: Value, source: Value, result: Any, incoming: Any) -> None:
         keeps = value.op not in _UNREMARKABLE and nan_sources.is_small(result)
-        kept = nan_sources.context(node, value.op, result, incoming) if keeps else ()
+        kept = nan_sources.keep(node, value.op, result, incoming) if keeps else None
         is_known = keeps and self._trace.edges.get(value.edge(source))
-        low, high = (None, None) if is_known else stats.extremes(result)
-        with self._lock:  # each device has a backward thread of its own
-            self._readings.append(nan_sources.Reading(value, source, *kept))
-            self.lows.append(low)
-            self.highs.append(high)
+        self.readings.add(value, source, kept, None if is_known else result)
 
     def settle(self, lows: list[Any], highs: list[Any]) -> None:
         """Enter in the trace which edges have let something through."""
-        self.lows, self.highs, edges = lows, highs, self._trace.edges
-        for reading, low, high in zip(self._readings, lows, highs, strict=True):
-            edge = reading.value.edge(reading.source)
+        self.readings.lows, self.readings.highs, edges = lows, highs, self._trace.edges
+        for (value, source, _), low, high in zip(self.readings.edges, lows, highs, strict=True):
+            edge = value.edge(source)
             if low is None or edges.get(edge):
                 continue
             if low == high == 0 and self._asked[edge] > _FIRST_TRY:
                 self._doubted.add(edge)
             else:
                 edges[edge] = not low == high == 0
-
-    def find_nan_source(self, backward: Backward, spoiled: int, since: int) -> NonFinite:
-        """Say where the `spoiled` leaves' NaN was made. This waits for the device."""
-        return nan_sources.find(backward, self._readings, self.lows, self.highs, spoiled, since)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from gradproof._torch import private
 from gradproof._torch.operations import Op, tensors_in
+from gradproof.capture.check import AppliedFunction
 from gradproof.capture.forward.cuts import carried_by
 from gradproof.capture.forward.recorder import Call, Recorder
 from gradproof.trace import optable
@@ -18,7 +20,14 @@ APPLY = Op(optable.FUNCTION)
 _IDENTITY = Op("clone")
 
 
-def applied(recorder: Recorder, call: Call, function: type, result: Any) -> None:
+def applied(recorder: Recorder, call: Call, function: type, apply: Any, result: Any) -> None:
+    _record(recorder, call, function, result)
+    again = functools.partial(apply, **call.kwargs)
+    use = AppliedFunction(function, again, call.args, result, call.frame, call.began or 1)
+    recorder.checks.call("function_applied", use)
+
+
+def _record(recorder: Recorder, call: Call, function: type, result: Any) -> None:
     outputs = tensors_in([result])
     if private.is_replicator(function):
         _replicated(recorder, call, outputs)
@@ -41,22 +50,19 @@ def applied(recorder: Recorder, call: Call, function: type, result: Any) -> None
         if not value.scalar and any(source.scalar and source.in_graph for source in call.inputs):
             recorder.losses.scalar(value, call.frame)  # a loss that rides on another tensor
         if runs_callable:
-            _checkpointed(recorder, call, value, live[0], fresh)
+            _checkpointed(recorder, call, value, fresh)
         elif fresh:
             _keep_closure_cuts(call, value, fresh)
     elif fresh and torch.is_grad_enabled():
         _blame_function(recorder, call, function, inside, inner_cuts)
 
 
-def _checkpointed(
-    recorder: Recorder, call: Call, value: Value, output: torch.Tensor, fresh: tuple[Cut, ...]
-) -> None:
+def _checkpointed(recorder: Recorder, call: Call, value: Value, fresh: tuple[Cut, ...]) -> None:
     """A reentrant checkpoint reaches its parameters in its own backward."""
     value.leaves |= leaves_of(cut for cut in fresh if cut.kind is CutKind.NO_GRAD)
     note = "gradients inside reentrant checkpoints: only their parameters were checked"
     recorder.trace.unobserved[note] = None
     _follow_leaks(recorder, call, value, fresh)
-    recorder.checkpoints.left(output, value)
     explained = (CutKind.NO_GRAD, CutKind.LEAKED)
     if doubts := tuple(cut._replace(doubtful=True) for cut in fresh if cut.kind not in explained):
         value.cuts = merge_cuts(value.cuts, doubts)

@@ -84,7 +84,6 @@ def _wrote_one(
     tracked = torch.is_grad_enabled() and grad_fn(target) is not None
     sources = [value for value in call.inputs if value is not old] if alone else []
     write = Write(0, call.site, call.op.name, tracked, versioned=not (old and old.via_data))
-    write.version, write.size = private.version(target), target.numel()
     write.of_view = private.base_of(target) is not None and (old is None or old.op != "linear")
     if tracked or old is None or not (old.in_graph or old.leaf):
         write.serial = _new_value(recorder, call, target, old, sources, tracked).serial

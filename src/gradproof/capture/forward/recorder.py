@@ -13,8 +13,8 @@ from gradproof._torch import private
 from gradproof._torch.graph import grad_fn
 from gradproof._torch.operations import Op, is_stackable, refine, tensors_in
 from gradproof._torch.readings import Readings, waits_allowed
+from gradproof.capture.check import Checks
 from gradproof.capture.forward import broadcasts, losses
-from gradproof.capture.forward.checkpoints import Checkpoints
 from gradproof.capture.forward.cuts import Cuts
 from gradproof.capture.forward.measurements import Measurements, read_out
 from gradproof.capture.forward.python_values import Escapes, kind_of_escape, python_operands
@@ -76,21 +76,20 @@ class Recorder:
         self.names = Names(self.registry, self.sites)
         self.writes = WriteLog(trace)
         self.readings = readings = Readings()
-        self.gradients = GradientLog(trace, self.registry, readings)
-        self.steps = StepLog(self.registry, self.names, self.writes, self.gradients, readings)
+        self.checks = Checks()
+        self.gradients = GradientLog(self.registry, readings, self.checks)
+        self.steps = StepLog(
+            self.registry, self.names, self.writes, self.gradients, readings, self.checks
+        )
         self.measurements = Measurements(readings)
         self.losses = losses.Losses(trace, self.sites, readings)
         self.repeats = Repeats()
-        self.checkpoints = Checkpoints(trace, self.sites, readings)
         self.untracked_writes = UntrackedWrites(self)
         self.has_looked_away = False  # operations ran unseen, for a reason that is listed
         self.escapes = Escapes(trace, self.sites)
         self.cuts = Cuts(trace, self.sites)
-        # The latest gather or sum in a custom Function: when, its group, and the state of a sum.
-        self.inner_collective: tuple[int, Any, object] = 0, None, None
         self.awaited: dict[Leaf, Callable[[FrameType], None]] = {}  # told of a use in a graph
         self.record_alias: Callable[[torch.Tensor, type], bool] = lambda *_: False
-        self.on_live: Callable[[Value, torch.Tensor], None] | None = None
 
     def look_away(self, note: str) -> None:
         """Operations run that can't be seen."""
@@ -291,8 +290,6 @@ class Recorder:
             self.measurements.take(value, output)
         if value.scalar:
             self.losses.scalar(value, frame)
-        if self.on_live:
-            self.on_live(value, output)
         if op.compares and len(inputs) > 1 and losses.have_one_source(inputs[0], inputs[1]):
             self.losses.difference(value, output)
         if len(trace.last_values) > _MOST_LAST_VALUES:

@@ -64,5 +64,4 @@ class UntrackedWrites:
 
     def _log(self, tensor: torch.Tensor, site: Site, op: str, versioned: bool) -> None:
         write = Write(self._recorder.trace.tick(), site, op, versioned=versioned)
-        write.version, write.size = private.version(tensor), tensor.numel()
         self._recorder.writes.log(private.storage_id(tensor), write)

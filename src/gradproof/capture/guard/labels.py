@@ -84,7 +84,7 @@ class Labels:
             value.is_placed = True
         return label
 
-    def reconstruct(self, shape: Shape, roots: int) -> Retold:
+    def reconstruct(self, shape: Shape) -> Retold:
         trace, leaves, keys = self._registry.trace, dict(shape.leaves), _keys_of(shape)
         values: dict[int, Value] = {}
         labels: list[Label | None] = [None] * len(keys)
@@ -95,7 +95,9 @@ class Labels:
                 value: Value = LeafValue(trace.tick(), optable.LEAF, shape.site, scalar=False)
                 value.leaf, value.in_graph = leaves[number], True
             else:
-                value = Value(trace.tick(), op_of(shape.kinds[number]), shape.site, number < roots)
+                value = Value(
+                    trace.tick(), op_of(shape.kinds[number]), shape.site, number < shape.roots
+                )
                 link(value, tuple(values[n] for n in shape.inputs[number] if n in values))
                 labels[number] = self._name(value, keys[number])
                 if labels[number] is None and shape.kinds[number] != private.LEAF_NODE:
@@ -103,7 +105,7 @@ class Labels:
                     self.unlocated.append((value, keys[number]))
             value.first_backward = value.serial
             values[number] = value
-        ends, newest_first = [values[n] for n in range(roots)], list(values.values())[::-1]
+        ends, newest_first = [values[n] for n in range(shape.roots)], list(values.values())[::-1]
         backward = Backward(trace.tick(), shape.site, ends, newest_first, True, frozenset())
         backward.reached = shape.reached
         return Retold(backward, [values[n] for n in range(len(keys))], labels)

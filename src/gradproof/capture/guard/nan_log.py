@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from gradproof._torch import readings, stats
 from gradproof.capture.forward.recorder import Recorder
 from gradproof.capture.guard.evidence import Evidence
 from gradproof.capture.guard.labels import Labels
-from gradproof.trace.ledger import Norms
+from gradproof.trace.ledger import Norms, not_finite
 from gradproof.trace.records import NonFinite, NonFiniteWeights
 from gradproof.trace.training import Leaf, Optimizer, Step, bits, union
 
@@ -20,13 +19,6 @@ _MOST_LINES = 8
 _IDLE_PASSES = 32  # with no step, before the gradients are looked at
 _SKIPS = 2  # in a row, before a scaler's overflow is looked into
 _RECHECK = 16  # steps; the program may go back to a checkpoint
-
-
-def not_finite(leaves: list[Leaf], norms: Norms) -> int:
-    if math.isfinite(sum(filter(None, norms))):
-        return 0
-    pairs = zip(leaves, norms, strict=True)
-    return bits(leaf for leaf, norm in pairs if norm is not None and not math.isfinite(norm))
 
 
 class NanLog:
@@ -52,16 +44,16 @@ class NanLog:
         elif not (self._last_step or self.spoiled) and self._passes:
             self.weigh(list(self._trace.each(self._passes[-1].shape.reached)))
 
-    def after_backward(self, evidence: Evidence, losses: list[Any], is_lost: bool) -> None:
+    def after_backward(self, evidence: Evidence) -> None:
         def keep(losses: list[float | None]) -> None:
             evidence.losses = losses
             self._passes.append(evidence)
 
-        if is_lost:  # before the program can repair the gradients, or clear them
+        if evidence.was_searched:  # before the program can repair the gradients, or clear them
             leaves = [leaf for _, leaf in evidence.shape.leaves]
             norms = readings.now(stats.norms(self._recorder.gradients.grads(leaves)))
             evidence.is_harmless = not not_finite(leaves, norms)
-        self._recorder.readings.later(keep, losses)
+        self._recorder.readings.later(keep, evidence.losses)
         self._since_step += 1
         if self._since_step == max(_IDLE_PASSES, 4 * self._longest_run) and self._last_step:
             leaves = [leaf for _, leaf in evidence.shape.leaves if leaf.optimizers]

@@ -48,6 +48,7 @@ class Shape:
     """Nodes are numbered in the order in which a walk from the roots meets them."""
 
     site: Site  # of the backward
+    roots: int  # how many there are
     kinds: tuple[str, ...]
     inputs: tuple[tuple[int, ...], ...]
     leaves: tuple[tuple[int, Leaf], ...]  # the nodes that fill the `.grad` of a weight
@@ -162,7 +163,7 @@ class Shapes:
             for number, kind in enumerate(kinds)
             if kind == private.LEAF_NODE and (leaf := self._weight(nodes[number].variable, site))
         )
-        new = Shape(site, kinds, tuple(inputs), leaves, [])
+        new = Shape(site, len(roots), kinds, tuple(inputs), leaves, [])
         return Graph(self._known.get(new) or self._keep(new, nodes), dict(enumerate(nodes)))
 
     def _keep(self, shape: Shape, nodes: list[Any]) -> Shape:

@@ -23,12 +23,10 @@ from gradproof._torch.operations import tensors_in
 from gradproof._torch.patches import Patch
 from gradproof.capture.forward import custom_functions
 from gradproof.capture.forward.recorder import Call
-from gradproof.capture.hooks import gathers
 from gradproof.capture.hooks.context import Context
-from gradproof.capture.hooks.derivatives import Derivatives
 
 __tracebackhide__ = True  # pytest leaves these frames out
-_OUR_CALLERS = ("gradproof.capture.", "gradproof.numeric.")
+_OUR_CALLERS = ("gradproof.capture.", "gradproof.checks.", "gradproof.numeric.")
 
 
 class _Pending(NamedTuple):
@@ -40,17 +38,15 @@ class _Pending(NamedTuple):
 class Aliases(threading.local):
     """Thread-local, because each thread has its own call in progress."""
 
-    def __init__(self, context: Context, derivatives: Derivatives) -> None:
-        self._context, self._derivatives = context, derivatives
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._pending: deque[_Pending] = deque(maxlen=8)
         self._is_entering = False
 
     def patches(self) -> list[Patch]:
         if not private.FUNCTION_APPLY or private.FUNCTION_APPLY[0] is not Function:
             return []
-        self._context.recorder.record_alias = lambda tensor, function: self._record(
-            tensor, function
-        )
+        self._context.recorder.record_alias = self._record
         return [Patch(type(Function), "__getattribute__", self._wrap_lookup)]
 
     def _wrap_lookup(self, outer: Any) -> Any:
@@ -91,9 +87,6 @@ class Aliases(threading.local):
             return False
         call, is_own = pending.call, id(tensor) in map(id, tensors_in([pending.result]))
         result = pending.result if is_own else tensor  # an input is returned as a view of itself
-        apply = functools.partial(function.apply, **call.kwargs)
         with torch.enable_grad():
-            custom_functions.applied(self._context.recorder, call, function, result)
-            gathers.applied(self._context, call, result)
-            self._derivatives.applied(function, apply, call.args, result, call.frame)
+            custom_functions.applied(self._context.recorder, call, function, function.apply, result)
         return True

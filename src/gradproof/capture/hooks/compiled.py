@@ -9,7 +9,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from gradproof._torch import private
-from gradproof._torch.patches import OnImport, Patch
+from gradproof._torch.patches import Patch, PatchOnImport
 from gradproof.capture.hooks.context import Context
 
 _BLIND = "code under torch.compile: only its parameters were checked (--eager looks inside)"
@@ -25,18 +25,12 @@ class Compiled:
         self._entering: set[int] = set()  # threads whose next switch turns the compiler on
         self._inside: dict[int, tuple[FrameType, bool, Any]] = {}  # by thread
         self._presumed_backwards = 0
-        self._patches: list[Patch] = []
-        self._imports: list[OnImport] = []
 
-    def apply(self) -> None:
-        self._imports.append(OnImport(private.COMPILER_MODULE, self._hook))
-        self._imports.append(OnImport(private.COMPILER_RULES_MODULE, self._hook_rules))
-
-    def undo(self) -> None:
-        while self._imports:
-            self._imports.pop().cancel()
-        while self._patches:
-            self._patches.pop().undo()
+    def patches(self) -> list[PatchOnImport]:
+        return [
+            PatchOnImport(private.COMPILER_MODULE, self._hook),
+            PatchOnImport(private.COMPILER_RULES_MODULE, _hook_rules),
+        ]
 
     def presume_backward(self) -> None:
         """Steps that find gradients, though no backward was seen, had it in compiled code."""
@@ -45,7 +39,7 @@ class Compiled:
         if unseen and any(leaf.reached for leaf in trace.leaves):
             self._presumed_backwards = trace.backward_calls = trace.steps
 
-    def _hook(self, compiler: ModuleType) -> None:
+    def _hook(self, compiler: ModuleType) -> list[Patch]:
         wraps: dict[str, Callable[[Any], Any]] = {
             private.COMPILER_CHOICE: self._wrap_choice,
             private.COMPILER_SWITCH: self._wrap_switch,
@@ -53,19 +47,10 @@ class Compiled:
         if missing := [name for name in wraps if not hasattr(compiler, name)]:
             note = f"where torch.compile runs (this PyTorch has no {missing[0]})"
             self._context.trace.unobserved[note] = None
-            return
+            return []
         if self._eager and hasattr(compiler, private.COMPILER_COUNT):
             wraps[private.COMPILER_COUNT] = lambda _: lambda count: 1
-        for name, wrap in wraps.items():
-            self._patch(compiler, name, wrap)
-
-    def _hook_rules(self, rules: ModuleType) -> None:
-        if hasattr(rules, private.COMPILER_LOADER):
-            self._patch(rules, private.COMPILER_LOADER, _loading_originals)
-
-    def _patch(self, module: ModuleType, name: str, wrap: Callable[[Any], Any]) -> None:
-        self._patches.append(Patch(module, name, wrap))
-        self._patches[-1].apply()
+        return [Patch(compiler, name, wrap) for name, wrap in wraps.items()]
 
     def _wrap_choice(self, choose: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def choose_compiler(callback: Any) -> Any:
@@ -112,6 +97,11 @@ class Compiled:
         context.resume(had_mode)
         if stepped:
             context.progressed()
+
+
+def _hook_rules(rules: ModuleType) -> list[Patch]:
+    name = private.COMPILER_LOADER
+    return [Patch(rules, name, _loading_originals)] if hasattr(rules, name) else []
 
 
 def _loading_originals(load: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -5,22 +5,18 @@ from __future__ import annotations
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch.overrides import TorchFunctionMode
 
 from gradproof._torch import private
 from gradproof.capture.backward.history import BackwardHistory
-from gradproof.capture.backward.passes import BackwardPass
-from gradproof.capture.check import Checks, Hook
+from gradproof.capture.check import Hook
 from gradproof.capture.forward.recorder import Recorder
-from gradproof.capture.guard.monitor import Monitor
-from gradproof.capture.guard.step_monitor import StepMonitor
-from gradproof.capture.guard.unrecorded_pass import UnrecordedPass
-from gradproof.capture.state.steps import StepLog
+from gradproof.capture.state.requests import RecordingRequests
+from gradproof.capture.state.steps import RunningStep
 from gradproof.config import Settings
 from gradproof.source.frames import frames
 from gradproof.trace.records import Trace
@@ -58,40 +54,27 @@ class Context:
     ) -> None:
         self.trace = trace
         self.options = options
-        self.checks = Checks()
         self.needs_analysis = False  # a check asks the guard to run the rules after this step
         self.recorder = Recorder(trace)
+        self.checks = self.recorder.checks
         self.backwards = BackwardHistory(self.recorder)
         self.progressed = progressed  # to call when a step or a backward pass has ended
         self.abort = abort  # to call when our own code has failed
         self.active = False
         self.is_unrecorded = False  # under a guard: the hooks stay, and no operation is recorded
         self.is_listening = False  # nothing is recorded, but checks are told of operations
-        self.monitor: Monitor | None = None  # under a guard
+        self.requests = RecordingRequests()
+        # Is given each step before it changes the weights, and may raise.
+        self.before_update: Callable[[RunningStep], None] | None = None
         self.switched_at: deque[object] = deque(maxlen=8)  # the latest `no_grad`s that checks know
         self.threads: set[int] = set()  # those whose operations are seen
         self.mode = TorchFunctionMode()
         self.patches: list[Hook] = []
 
-    @property
-    def steps(self) -> StepLog | StepMonitor:
-        """Who is told of an optimizer's step."""
-        return self.monitor.steps if self.monitor and self.is_unrecorded else self.recorder.steps
-
-    def begin_pass(
-        self, outputs: Sequence[Any], targets: Sequence[Any], accumulates: bool, frame: FrameType
-    ) -> BackwardPass | UnrecordedPass:
-        if self.monitor and self.is_unrecorded:
-            return self.monitor.begin_pass(outputs, accumulates, frame)
-        running = BackwardPass(self.backwards, outputs, targets, accumulates, frame)
-        if self.monitor:
-            self.monitor.learn(outputs, frame)
-        return running
-
     def request_recording(self, reason: str, onset: int) -> None:
         """Ask the guard to record a few steps, for something that began in step `onset`."""
-        if self.monitor is not None and self.is_unrecorded:
-            self.monitor.requests.add(reason, onset)
+        if self.is_unrecorded:
+            self.requests.add(reason, onset)
 
     def listen(self) -> None:
         """Between recorded steps: tell the checks of operations, until a backward or a step."""

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from gradproof._torch import private
 from gradproof._torch.patches import Patch
 from gradproof.capture.hooks.context import Context
 
 NOTE = "the replays of CUDA graphs"
+_GRAPHS = ("cuda.CUDAGraph", "xpu.XPUGraph", "accelerator.Graph")
 
 
 def patches(context: Context) -> list[Patch]:
@@ -40,5 +40,6 @@ def patches(context: Context) -> list[Patch]:
 
         return capture_end
 
-    graph = torch.cuda.CUDAGraph
-    return [Patch(graph, "capture_begin", begin), Patch(graph, "capture_end", end)]
+    graphs = filter(None, map(private.lookup, _GRAPHS))
+    wraps = {"capture_begin": begin, "capture_end": end}
+    return [Patch(graph, name, wrap) for graph in graphs for name, wrap in wraps.items()]

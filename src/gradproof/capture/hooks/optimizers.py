@@ -85,18 +85,16 @@ class StepHooks(threading.local):
         context = self._context
         if not context.trace.backward_calls:  # else a long evaluation would hide every forward pass
             context.recorder.repeats.reset()
-        return context.steps.begin(optimizer, context.recorder.sites.deep(frame), frame)
+        site = context.recorder.sites.deep(frame)
+        return context.recorder.steps.begin(optimizer, site, frame, not context.is_unrecorded)
 
     def _read_gradients(self, step: RunningStep) -> None:
-        context, monitor = self._context, self._context.monitor
-        is_first = not step.has_read
-        context.safely(context.steps.read_gradients, step)
+        context, is_first = self._context, not step.has_read
+        context.safely(context.recorder.steps.read_gradients, step)
         if is_first:
             context.checks.call("before_step", step)
-        if monitor is not None:
-            context.safely(monitor.course.before_update, step)
-            if monitor.before_update is not None and context.active:
-                monitor.before_update(step)
+        if context.before_update is not None and context.active:
+            context.before_update(step)
 
     def _watched(self, running: _Running, closure: Callable[..., Any]) -> Callable[..., Any]:
         context = self._context
@@ -118,9 +116,7 @@ class StepHooks(threading.local):
         if running is None or running.frame is not sys._getframe(1):
             return
         self._running = None
-        context.safely(context.steps.end, running.step)
-        if context.monitor is not None:
-            context.safely(context.monitor.course.after_update, running.step)
+        context.safely(context.recorder.steps.end, running.step)
         context.checks.call("after_step", running.step)
         context.resume(running.had_mode)
         context.progressed()
@@ -132,6 +128,6 @@ class StepHooks(threading.local):
         step = None if optimizer is None else context.safely(self._begin, optimizer, frame)
         if step is not None:
             step.step.skipped = True
-            context.safely(context.steps.end, step)
+            context.safely(context.recorder.steps.end, step)
             context.checks.call("after_step", step)
             context.progressed()

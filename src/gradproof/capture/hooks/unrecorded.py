@@ -69,6 +69,3 @@ def _switched(context: Context, frame: FrameType, tensor: Any, *_: Any, **__: An
 def _loaded(context: Context, frame: FrameType, _: Any, module: Any, *__: Any, **___: Any) -> None:
     for leaf in filter(None, map(context.recorder.registry.known_leaf, module.parameters())):
         leaf.loaded = True
-        if context.trace.replication.series:
-            site = context.recorder.sites.at(context.recorder.sites.caller(frame))
-            context.trace.replication.suspect("written", site, context.trace.step, leaf.bit)

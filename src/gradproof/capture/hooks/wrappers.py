@@ -14,28 +14,21 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from gradproof._torch import private
 from gradproof._torch.operations import Op
 from gradproof._torch.patches import Patch
+from gradproof.capture.check import AppliedFunction
 from gradproof.capture.forward import custom_functions
-from gradproof.capture.hooks import gathers, unrecorded
+from gradproof.capture.hooks import unrecorded
 from gradproof.capture.hooks.context import Context
-from gradproof.capture.hooks.derivatives import Derivatives
 from gradproof.capture.hooks.mode import Mode
-from gradproof.capture.hooks.optimizers import StepHooks
-from gradproof.source.frames import frames
 
 __tracebackhide__ = True  # pytest leaves these frames out
 Function = Callable[..., Any]
-_GRADCHECK = "torch.autograd.gradcheck"
 _FROM_NUMPY = Op("from_numpy")
-_PACKED = "writes to saved values, once checkpoints or saved-tensor hooks are used (old PyTorch)"
-_OLD_THREAD = "a thread that is older than the watch: only its parameters were checked"
 
 
-def patches(context: Context, steps: StepHooks, derivatives: Derivatives) -> list[Patch]:
+def patches(context: Context) -> list[Patch]:
     variable_type = type(torch.autograd.Variable)
     table: list[tuple[Any, Callable[[Context, Any], Any]]] = [
-        (private.ENGINE, functools.partial(_engine, steps)),
-        (private.FUNCTION_APPLY, functools.partial(_function_apply, derivatives)),
-        (private.SAVED_TENSOR_HOOKS, _enter_hooks),
+        (private.FUNCTION_APPLY, _function_apply),
         ((torch, "from_numpy"), _from_numpy),
         ((torch.nn.Parameter, "__new__"), _new_parameter),
         ((variable_type, "__call__"), _new_variable),
@@ -48,56 +41,7 @@ def patches(context: Context, steps: StepHooks, derivatives: Derivatives) -> lis
     return [Patch(at[0], at[1], functools.partial(wrap, context)) for at, wrap in table if at]
 
 
-def _engine(steps: StepHooks, context: Context, run: Function) -> Function:
-    def run_engine(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not context.active:
-            return run(outputs, *args, **kwargs)
-        backwards = context.backwards
-        if private.in_backward():
-            if backwards.running is not None and kwargs.get("accumulate_grad"):
-                context.safely(backwards.running.include, outputs)
-            return run(outputs, *args, **kwargs)
-        if any(f.f_globals.get("__name__") == _GRADCHECK for f in frames(sys._getframe())):
-            return run(outputs, *args, **kwargs)  # a test of PyTorch's, and no part of training
-        if private.in_transform():
-            results = run(outputs, *args, **kwargs)
-            context.trace.backward_calls += 1
-            context.progressed()
-            return results
-
-        steps.recover()
-        context.is_listening = False
-        if threading.get_ident() not in context.threads and not context.is_unrecorded:
-            context.trace.unobserved[_OLD_THREAD] = None
-        _, keeps_graph, creates_graph, targets = args[:4]
-        accumulates = bool(kwargs.get("accumulate_grad"))
-        frame = sys._getframe(1)
-        running = context.safely(context.begin_pass, outputs, targets or (), accumulates, frame)
-        if running is not None:
-            context.checks.call("before_backward", running.call)
-        had_mode = context.pause()
-        try:
-            results = run(outputs, *args, **kwargs)
-        except RuntimeError as error:
-            if running is not None:
-                context.safely(running.fail, error)
-            raise
-        else:
-            if running is not None:
-                context.safely(running.finish, results, keeps_graph, creates_graph)
-                context.checks.call("after_backward", running.call)
-        finally:
-            if running is not None:
-                running.abandon()
-                running.call.outputs = []  # the pass may outlive the graph
-            context.resume(had_mode)
-        context.progressed()
-        return results
-
-    return run_engine
-
-
-def _function_apply(derivatives: Derivatives, context: Context, outer: Any) -> Any:
+def _function_apply(context: Context, outer: Any) -> Any:
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # it has met an alias of this stand-in, and knows the real one
             return cls.apply(*args, **kwargs)
@@ -106,7 +50,8 @@ def _function_apply(derivatives: Derivatives, context: Context, outer: Any) -> A
             result = original(*args, **kwargs)
             # An operator's Function is applied inside a call that the mode is already recording.
             if private.is_operator(cls) and not (is_compiling() or private.in_transform()):
-                context.safely(derivatives.applied, cls, original, args, result, sys._getframe(1))
+                applied = AppliedFunction(cls, original, args, result, sys._getframe(1), began=0)
+                context.checks.call("function_applied", applied)
             return result
         recorder = context.recorder
         frame = recorder.sites.caller(sys._getframe(1), torch.autograd.Function.apply)
@@ -114,23 +59,10 @@ def _function_apply(derivatives: Derivatives, context: Context, outer: Any) -> A
         with recorder.cuts.inside_function():
             result = original(*args, **kwargs)
         if call is not None:
-            context.safely(custom_functions.applied, recorder, call, cls, result)
-            context.safely(gathers.applied, context, call, result)
-            again = functools.partial(original, **kwargs)
-            context.safely(derivatives.applied, cls, again, args, result, frame)
+            context.safely(custom_functions.applied, recorder, call, cls, original, result)
         return result
 
     return classmethod(apply)
-
-
-def _enter_hooks(context: Context, original: Function) -> Function:
-    def enter(hooks: Any) -> Any:
-        if context.active:
-            private.MET_HOOKS.add(context)
-            context.trace.unobserved[_PACKED] = None
-        return original(hooks)
-
-    return enter
 
 
 def _from_numpy(context: Context, original: Function) -> Function:

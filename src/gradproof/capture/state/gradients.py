@@ -10,23 +10,24 @@ import torch
 
 from gradproof._torch import stats
 from gradproof._torch.readings import Readings
+from gradproof.capture.check import Checks
 from gradproof.capture.state.tensors import Registry
 from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.ledger import Ledger
-from gradproof.trace.records import CutKind, Trace, Value
-from gradproof.trace.replication import SuspectKind
-from gradproof.trace.training import Clip, Leaf, bits
+from gradproof.trace.records import CutKind, Value
+from gradproof.trace.training import Clip, Leaf
 
 
 class GradientLog:
     """Every event goes through `readings`, so that the ledger hears of them in order."""
 
-    def __init__(self, trace: Trace, registry: Registry, readings: Readings) -> None:
-        self._trace = trace
+    def __init__(self, registry: Registry, readings: Readings, checks: Checks) -> None:
+        self._trace = registry.trace
+        self._checks = checks
         self._registry = registry
         self._readings = readings
-        self.ledger = Ledger(trace)
+        self.ledger = Ledger(self._trace)
         self.arrivals: dict[Leaf, torch.Tensor | None] = {}  # norms, in the pass that is running
         self.masks: dict[Leaf, Site] = {}  # where the program zeroes part of a gradient
         self.last_looked_at = 0  # when a number computed from gradients last went to Python
@@ -61,7 +62,7 @@ class GradientLog:
     def clip(self, tensors: list[torch.Tensor], limit: float | None, site: Site) -> None:
         """PyTorch's own clipping by norm was called."""
         leaves = [leaf for leaf in map(self._registry.known_leaf, tensors) if leaf]
-        self._note_edit(leaves, site)
+        self._checks.call("gradients_changed", leaves, site)
         clip = Clip(site, self._trace.step, limit, given_tensors=bool(tensors))
         self.tell(self.ledger.clipped, clip, leaves)
 
@@ -69,7 +70,7 @@ class GradientLog:
         """The program applied `op` to these gradients. Each operand is a `Value` or a number."""
         values = [operand for operand in operands if isinstance(operand, Value)]
         number = next((operand for operand in operands if type(operand) in (int, float)), None)
-        self._note_edit(leaves, site)
+        self._checks.call("gradients_changed", leaves, site)
         if op in optable.CLAMPS or (
             op in optable.RESCALINGS and self._follows_norm(operands, site)
         ):
@@ -84,12 +85,6 @@ class GradientLog:
             self.tell(self.ledger.divided_by_scale, leaves)
         elif op in optable.RESCALINGS:
             self.tell(self.ledger.unscaled, leaves)
-
-    def _note_edit(self, leaves: list[Leaf], site: Site) -> None:
-        """If ranks edit averaged gradients, they have to do it alike."""
-        if self._trace.replication.wrappers:
-            kind: SuspectKind = "clipped" if site.library else "edited"
-            self._trace.replication.suspect(kind, site, self._trace.step, bits(leaves))
 
     def _follows_norm(self, operands: list[Any], site: Site) -> bool:
         """Is the factor computed from the gradients themselves, as that of a clipping is?"""

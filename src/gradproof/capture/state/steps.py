@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from gradproof._torch import private, stats
+from gradproof._torch import distributed, private, stats
 from gradproof._torch.readings import Readings
+from gradproof.capture.check import Checks
 from gradproof.capture.state.gradients import GradientLog
 from gradproof.capture.state.parameter_names import Names
 from gradproof.capture.state.tensors import Registry
@@ -33,11 +34,24 @@ class RunningStep:
 
     optimizer: torch.optim.Optimizer
     record: Optimizer
-    leaves: list[Leaf]
+    leaves: list[Leaf]  # between recorded steps, only those that require a gradient
     step: Step
+    is_recorded: bool
     versions: list[int]
     has_read: bool = False
     norms: list[Norms] = field(default_factory=list)  # of the gradients, each time they were read
+
+
+@dataclass
+class _Enrolled:
+    """An optimizer, as it was when it was last looked at."""
+
+    record: Optimizer
+    leaves: list[Leaf] = field(default_factory=list)
+    # As of its last step: each parameter's id and `requires_grad`, and the leaves that have it.
+    layout: list[tuple[int, bool]] = field(default_factory=list)
+    trainable: list[Leaf] = field(default_factory=list)
+    trainable_bits: int = 0
 
 
 class StepLog:
@@ -50,6 +64,7 @@ class StepLog:
         writes: WriteLog,
         gradients: GradientLog,
         readings: Readings,
+        checks: Checks,
     ) -> None:
         self._trace = registry.trace
         self._registry = registry
@@ -57,10 +72,9 @@ class StepLog:
         self._writes = writes
         self._gradients = gradients
         self._readings = readings
+        self._checks = checks
         self.weights = Weights(self._trace, registry, readings)
-        # Leaves that were stepped inside an autocast region, with autograd's count at the time.
-        self.stepped_in_autocast: dict[Leaf, int] = {}
-        self._enrolled: MutableMapping[torch.optim.Optimizer, tuple[Optimizer, list[Leaf]]]
+        self._enrolled: MutableMapping[torch.optim.Optimizer, _Enrolled]
         self._enrolled = weakref.WeakKeyDictionary()
         self._masks_checked: set[Leaf] = set()
 
@@ -71,23 +85,25 @@ class StepLog:
 
     def enrol(
         self, optimizer: torch.optim.Optimizer, site: Site, made_here: bool = False
-    ) -> tuple[Optimizer, list[Leaf]]:
-        """The optimizer's record and its leaves, both brought up to date."""
-        record, known = self._enrolled.get(optimizer) or (self._new(optimizer, site, made_here), [])
+    ) -> _Enrolled:
+        """Bring the optimizer's record and its leaves up to date."""
+        entry = self._enrolled.get(optimizer) or _Enrolled(self._new(optimizer, site, made_here))
+        record = entry.record
         tensors = [tensor for tensor in parameters_of(optimizer) if tensor.is_leaf]
         listed = [self._registry.leaf(tensor, site) for tensor in tensors]
         leaves = list(dict.fromkeys(listed))
-        if leaves != known:
+        if leaves != entry.leaves:
+            entry.leaves = leaves
             for leaf in leaves:
                 if record not in leaf.optimizers:
                     leaf.optimizers.append(record)
             record.holds = bits(leaves)
             record.leaves |= record.holds
             record.listed_twice |= bits(leaf for leaf, n in Counter(listed).items() if n > 1)
-        self._enrolled[optimizer] = record, leaves
+        self._enrolled[optimizer] = entry
         if made_here and any(not leaf.name for leaf in leaves):  # before a variable is reused
             self._names.search(sys._getframe(), [])
-        return record, leaves
+        return entry
 
     def _new(self, optimizer: torch.optim.Optimizer, site: Site, made_here: bool) -> Optimizer:
         kind = type(optimizer)
@@ -96,7 +112,7 @@ class StepLog:
             kind.__name__, is_builtin, site if made_here else None, self._trace.tick()
         )
         record.package = kind.__module__.partition(".")[0]
-        record.ranks = torch.distributed.get_world_size() if _is_distributed() else 1
+        record.ranks = distributed.placement()[1] if distributed.is_one_of_many() else 1
         self._trace.optimizers.append(record)
         weakref.finalize(optimizer, setattr, record, "is_alive", False).atexit = False
         return record
@@ -107,27 +123,45 @@ class StepLog:
         return next((each for each in self._enrolled if each.param_groups is groups), None)
 
     def cleared(self, optimizer: torch.optim.Optimizer, site: Site) -> None:
-        leaves = self._enrolled.get(optimizer, (None, []))[1]
-        self._gradients.tell(self._gradients.ledger.clear, leaves, site)
+        entry = self._enrolled.get(optimizer)
+        self._gradients.tell(self._gradients.ledger.clear, entry.leaves if entry else [], site)
 
-    def begin(self, optimizer: torch.optim.Optimizer, site: Site, frame: FrameType) -> RunningStep:
-        trace, before = self._trace, self._enrolled.get(optimizer, (None, []))[1]
-        record, leaves = self.enrol(optimizer, site)
-        unnamed = [leaf for leaf in leaves if self._names.need(leaf)]
-        if unnamed or (not record.calls and self._names.could_improve(leaves)):
-            self.meet(self._names.search(frame, unnamed), site)
-        step = Step(site, trace.count_step(record))
+    def begin(
+        self, optimizer: torch.optim.Optimizer, site: Site, frame: FrameType, is_recorded: bool
+    ) -> RunningStep:
+        trace, entry = self._trace, self._enrolled.get(optimizer)
+        layout = [(id(tensor), tensor.requires_grad) for tensor in parameters_of(optimizer)]
+        before = entry.leaves if entry else []
+        if is_recorded or entry is None or entry.layout != layout or not entry.record.calls:
+            entry = self._look_again(optimizer, site, frame)
+            entry.layout = layout
+        record, leaves = entry.record, entry.leaves
+        step = Step(site, trace.count_step(record), trainable=entry.trainable_bits)
         step.switched_off = None if torch.is_grad_enabled() else trace.switched_off
-        if before != leaves and set(before) - set(leaves):
+        if before is not leaves and set(before) - set(leaves):
             step.replaced = bits(leaf for leaf in leaves if leaf.born > trace.last_backward)
         if not record.calls:
             record.first_call_at, record.in_backward = trace.clock, private.in_backward()
             self._look_over(optimizer, record, leaves)
         record.note_rates(rates_of(optimizer), step.number)
+        if not is_recorded:
+            return RunningStep(optimizer, record, entry.trainable, step, False, [])
+        return RunningStep(optimizer, record, leaves, step, True, versions_of(optimizer))
+
+    def _look_again(
+        self, optimizer: torch.optim.Optimizer, site: Site, frame: FrameType
+    ) -> _Enrolled:
+        entry = self.enrol(optimizer, site)
+        leaves = entry.leaves
+        unnamed = [leaf for leaf in leaves if self._names.need(leaf)]
+        if unnamed or (not entry.record.calls and self._names.could_improve(leaves)):
+            self.meet(self._names.search(frame, unnamed), site)
         for leaf, tensor in zip(leaves, map(self._registry.tensor_of, leaves), strict=True):
             leaf.trainable = tensor is not None and tensor.requires_grad
+        entry.trainable = [leaf for leaf in leaves if leaf.trainable]
+        entry.trainable_bits = bits(entry.trainable)
         self.weights.before_step(leaves)
-        return RunningStep(optimizer, record, leaves, step, versions_of(optimizer))
+        return entry
 
     def _look_over(self, optimizer: Any, record: Optimizer, leaves: list[Leaf]) -> None:
         record.is_linear = type(optimizer) is torch.optim.SGD and not any(
@@ -143,13 +177,9 @@ class StepLog:
 
     def read_gradients(self, running: RunningStep) -> None:
         """The optimizer is about to read them; with a closure it may do so again."""
-        trace, step, leaves, optimizer = (
-            self._trace,
-            running.step,
-            running.leaves,
-            running.optimizer,
-        )
-        if not running.has_read:
+        trace, step = self._trace, running.step
+        leaves, optimizer = running.leaves, running.optimizer
+        if running.is_recorded and not running.has_read:
             step.early = trace.last_forward > trace.last_backward
             step.trainable = bits(leaf for leaf in leaves if leaf.trainable)
             self._look_at_groups(optimizer, step)
@@ -164,13 +194,17 @@ class StepLog:
     def _apply(
         self, running: RunningStep, at: int, skips: bool, norms: Norms, scales: list[float]
     ) -> None:
-        scale = scales[0] or 1.0
-        norms = [norm / scale if norm and norm > 0 else norm for norm in norms]
-        running.norms.append(norms)
+        ledger, step, scale = self._gradients.ledger, running.step, scales[0] or 1.0
         if scale != 1:
-            self._gradients.ledger.divided_by_scale(running.leaves)
-        self._gradients.ledger.applied(running.record, running.step, running.leaves, norms, at)
-        running.step.skipped |= skips and bool(running.step.non_finite)
+            norms = [norm / scale if norm and norm > 0 else norm for norm in norms]
+            ledger.divided_by_scale(running.leaves)
+        running.norms.append(norms)
+        if running.is_recorded:
+            ledger.applied(running.record, step, running.leaves, norms, at)
+        else:
+            ledger.applied_unrecorded(step, running.leaves, norms)
+        step.skipped |= skips and bool(step.non_finite)
+        self._checks.call("gradients_measured", running)
 
     def _look_at_groups(self, optimizer: torch.optim.Optimizer, step: Step) -> None:
         for group, rate in zip(optimizer.param_groups, rates_of(optimizer), strict=True):
@@ -199,6 +233,9 @@ class StepLog:
         record, step, leaves = running.record, running.step, running.leaves
         ledger, self._trace.running_step = self._gradients.ledger, 0
         record.calls += 1
+        if not running.is_recorded:
+            self._gradients.tell(ledger.stepped, record, step, [], [])
+            return
         self._readings.later(lambda: ledger.stepped(record, step, leaves, running.norms[0]))
         if step.skipped and running.versions == versions_of(running.optimizer):
             return
@@ -208,8 +245,6 @@ class StepLog:
         for tensor in tensors:
             if tensor.grad is not None:
                 self._writes.log(private.storage_id(tensor), write)
-        if tensors and _caches_casts(tensors[0].device.type):
-            self.stepped_in_autocast.update(dict.fromkeys(leaves, private.next_sequence_number()))
         self.weights.after_step(record, step, leaves)
 
     def versions(self) -> dict[torch.optim.Optimizer, list[int]]:
@@ -221,18 +256,13 @@ class StepLog:
         """Count a step for each optimizer whose weights changed inside compiled code."""
         moved = [each for each, before in versions.items() if before != versions_of(each)]
         for optimizer in moved:
-            running = self.begin(optimizer, site, frame)
+            running = self.begin(optimizer, site, frame, is_recorded=True)
             changes = zip(running.leaves, versions[optimizer], running.versions, strict=False)
             changed = [leaf for leaf, before, after in changes if before != after]
-            running.step.trainable = bits(leaf for leaf in running.leaves if leaf.trainable)
             ledger, self._trace.running_step = self._gradients.ledger, 0
             running.record.calls += 1
             self._gradients.tell(ledger.stepped_unseen, running.record, running.step, changed)
         return bool(moved)
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -252,11 +282,6 @@ def rates_of(optimizer: torch.optim.Optimizer) -> list[float | None]:
 
 def _is_number_on_host(rate: Any) -> bool:
     return type(rate) is torch.Tensor and rate.is_cpu and rate.numel() == 1
-
-
-def _caches_casts(device: str) -> bool:
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return is_on and torch.is_autocast_cache_enabled()
 
 
 def _note_mask(leaf: Leaf, site: Site, size: int, nonzero: list[int]) -> None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
-import re
 import weakref
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,7 +18,6 @@ _MOST_STORAGES = 8192
 _MOST_WRITES_EACH = 16
 _MOST_SNAPSHOTS = 256
 _UNUSED_IN_TRAINING = ("running_mean", "running_var")
-_SIZE_AND_VERSION = re.compile(r"\[([\d, ]*)\]\].*expected version (\d+)")
 
 Region = tuple[tuple[int, ...], tuple[int, ...], int]
 
@@ -124,41 +121,18 @@ class WriteLog:
                 write, write.site, needed_by, "", write.step
             )
 
-    def explain(self, error: str, owners: dict[Any, Value], backward: Site) -> None:
-        """Record the write behind PyTorch's in-place error."""
-        found = Overwrite(None, backward, error=error)
+    def culprit(self, owners: dict[Any, Value]) -> tuple[Write, Value | None] | None:
+        """The write behind PyTorch's in-place error, and the value that needed the old numbers."""
         for node, value in sorted(owners.items(), key=lambda pair: -pair[1].serial):
-            culprits = [
-                write
-                for name, saved in private.saved_tensors(node)
-                for write in self._after(value, saved)
-                if write.versioned and private.is_outdated(node, name)
-            ]
-            if not culprits and private.hides_outdated(node):
-                culprits = self._described_by(error, value)
-            if culprits:
-                found = Overwrite(culprits[0], culprits[0].site, value, error)
-                break
-        else:
-            # An in-place operation on a view hides its saved tensors; take the last such write.
-            # So do hooks on an old PyTorch, for which the write may as well be an optimizer's step.
-            tracked = [w for w in self._versioned() if w.tracked or w.op == optable.STEP]
-            oldest = min((value.serial for value in owners.values()), default=0)
-            if tracked and (last := max(tracked, key=lambda w: w.serial)).serial >= oldest:
-                found = Overwrite(last, last.site, error=error)
-        self.trace.overwrites[found.site] = replace(found, step=self.trace.step)
-
-    def _versioned(self) -> list[Write]:
-        return [w for history in self.by_storage.values() for w in history if w.versioned]
-
-    def _described_by(self, error: str, value: Value) -> list[Write]:
-        """The writes since `value` that fit the size and version in the error, best first."""
-        if not (match := _SIZE_AND_VERSION.search(error)):
-            return []
-        size, version = math.prod(map(int, re.findall(r"\d+", match[1]))), int(match[2]) + 1
-        later = [write for write in self._versioned() if write.serial > value.serial]
-        fitting = [write for write in later if write.version == version or write.op == optable.STEP]
-        return sorted(fitting, key=lambda w: (w.size != size, w.op != optable.STEP, w.serial))
+            for name, saved in private.saved_tensors(node):
+                for write in self._after(value, saved):
+                    if write.versioned and private.is_outdated(node, name):
+                        return write, value
+        # An in-place operation on a view hides its saved tensors; take the last such write.
+        oldest = min((value.serial for value in owners.values()), default=0)
+        writes = (write for history in self.by_storage.values() for write in history)
+        tracked = [w for w in writes if w.versioned and w.tracked and w.serial >= oldest]
+        return (max(tracked, key=lambda write: write.serial), None) if tracked else None
 
     def _after(self, value: Value, saved: torch.Tensor) -> list[Write]:
         """The writes to a saved tensor since `value` saved it. It has kept its address since."""

@@ -63,16 +63,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradproof.analysis.claims import Claim, Damage, Repair, Traits
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import also, at, inside_library
+from gradproof.analysis.claims import Claim, Damage, Traits
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import also, at
+from gradproof.checks.custom_backward.records import Derivative, Derivatives
 from gradproof.source import files, syntax
 from gradproof.source.location import Location
 from gradproof.source.sites import Instruction, Site
-from gradproof.trace.records import (
-    Derivative,
-    Mismatch,
-)
+from gradproof.trace.mismatch import Mismatch
 
 TRAITS = Traits(order=80)
 
@@ -82,29 +80,13 @@ _FACTOR_TOLERANCE = 0.01
 
 def find(analysis: Analysis) -> Iterator[Claim]:
     by_function: dict[tuple[str, Site], list[Derivative]] = {}
-    for found in analysis.trace.derivatives:
+    for found in analysis.trace.run_records[Derivatives]:
         if found.mismatch.gap > (_FACTOR_TOLERANCE if found.mismatch.factor else _TOLERANCE):
             by_function.setdefault((found.function, found.site), []).append(found)
     for arguments in by_function.values():
         # If the gradient of one argument is a surrogate, the others follow from that surrogate.
         found = min(arguments, key=lambda d: (not d.mismatch.is_flat, d.mismatch.is_absent))
         yield _claim(found, _excuse(found) or _serves_own_optimizer(analysis, found))
-    for recomputed in analysis.trace.recomputations.values():
-        if recomputed.difference > _TOLERANCE:
-            yield Claim(
-                Damage.SEVERE,
-                at(recomputed.site),
-                "a checkpoint computes something else in backward than it did in forward",
-                "its gradient is that of the second computation",
-                "leave preserve_rng_state on, draw only from PyTorch's global generator, and "
-                "change nothing that the function reads until backward has run",
-                related=inside_library(recomputed.site)
-                + also("the first saved value that differs is used", recomputed.first),
-                details=[f"the two differ by {recomputed.difference:.0%}"],
-                repair=Repair("switch", recomputed.site.instruction, "preserve_rng_state", True),
-                step=recomputed.step,
-                stands_alone=True,
-            )
 
 
 def _claim(found: Derivative, excuse: str) -> Claim:

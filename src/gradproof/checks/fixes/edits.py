@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gradproof.analysis.claims import Repair
-from gradproof.analysis.rules.graph_cut import can_reparameterise, writes_through_data
+from gradproof.checks.cuts.rule_graph_cut import can_reparameterise, writes_through_data
 from gradproof.report import Edit, Finding
 from gradproof.source import syntax
 from gradproof.source.location import Location, span

@@ -52,8 +52,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim, Damage, Traits
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import at, inside_library
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import at, inside_library
 from gradproof.checks.leaks.records import Kind, Probes
 from gradproof.trace import optable
 

@@ -50,8 +50,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim, Damage, Repair, Traits
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import also, at, inside_library
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import also, at, inside_library
 from gradproof.checks.leaks.records import Kind, Leak, Probes
 from gradproof.source import syntax
 from gradproof.trace import optable

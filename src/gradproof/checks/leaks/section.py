@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.facts import Analysis
 from gradproof.checks.leaks.records import Probes
 from gradproof.report import Report
 from gradproof.report.dependence import Dependence

@@ -7,7 +7,7 @@ import statistics
 from dataclasses import dataclass
 from functools import cached_property
 
-from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.facts import Analysis
 from gradproof.checks.learning.records import (
     FIRST_STEPS,
     Histories,

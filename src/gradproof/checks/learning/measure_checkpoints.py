@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +13,7 @@ from torch import nn
 
 from gradproof._torch import private
 from gradproof._torch.operations import tensors_in
-from gradproof._torch.patches import OnImport, Patch
+from gradproof._torch.patches import PatchOnImport
 from gradproof.capture.check import EVERY_OPERATION, BackwardCall, Check, Hook, Operation
 from gradproof.capture.hooks.context import Context
 from gradproof.capture.hooks.stand_ins import noting
@@ -49,7 +48,10 @@ class Checkpoints(Check):
 
     def patches(self) -> Iterable[Hook]:
         yield noting(self, torch, "load", Checkpoints._read)
-        yield _WhenImported(self, "safetensors.torch", "load_file")
+        yield PatchOnImport(
+            "safetensors.torch",
+            lambda module: [noting(self, module, "load_file", Checkpoints._read)],
+        )
         yield noting(self, nn.Module, "load_state_dict", Checkpoints._applied)
         yield noting(self, torch.optim.Optimizer, "load_state_dict", Checkpoints._resumed)
 
@@ -128,29 +130,6 @@ class Checkpoints(Check):
                 self.context.needs_analysis = True
         self._reads = []
         self.listen_to(())
-
-
-class _WhenImported:
-    """A stand-in for a reader in a library that the program may never import."""
-
-    def __init__(self, check: Checkpoints, module: str, name: str) -> None:
-        self._module, self._wrap = module, functools.partial(noting, check, name=name)
-        self._waiting: OnImport | None = None
-        self._patch: Patch | None = None
-
-    def apply(self) -> None:
-        self._waiting = self._waiting or OnImport(self._module, self._came)
-
-    def _came(self, module: ModuleType) -> None:
-        self._patch = self._wrap(owner=module, note=Checkpoints._read)
-        self._patch.apply()
-
-    def undo(self) -> None:
-        if self._waiting:
-            self._waiting.cancel()
-        if self._patch:
-            self._patch.undo()
-        self._waiting = self._patch = None
 
 
 def _state_dicts(content: Any) -> Iterator[Mapping[Any, Any]]:

@@ -14,7 +14,7 @@ from gradproof.capture.check import BackwardCall, Check, Operation
 from gradproof.capture.hooks.context import Context
 from gradproof.capture.state.steps import RunningStep
 from gradproof.checks.learning.records import FIRST_STEPS, Layer, Layers
-from gradproof.checks.learning.tensors import module_calls, readable, rms, rows, value_of
+from gradproof.checks.learning.tensors import module_calls, readable, rms, rows
 from gradproof.source.frames import frames
 from gradproof.source.sites import Site
 from gradproof.trace import optable
@@ -72,7 +72,7 @@ class LayerStates(Check):
         if name in WEIGHTED:
             self._layer(call)
         elif name in _ACTIVATIONS or name in _NORMALISATIONS:
-            result = value_of(self, call.result)
+            result = self.value_of(call.result)
             found = self._outputs.get(result.inputs[0]) if result and result.inputs else None
             if found and name in _NORMALISATIONS:
                 found[0].is_normalised = True
@@ -80,7 +80,7 @@ class LayerStates(Check):
                 self._units(*found, name, call.result)
 
     def _layer(self, call: Operation) -> None:
-        source = value_of(self, call.args[0])
+        source = self.value_of(call.args[0])
         if source is not None:
             self._layers.hidden |= source.leaves
         matrices = (each for each in tensors_in(call.args[1:]) if each.dim() > 1)
@@ -99,7 +99,7 @@ class LayerStates(Check):
                 self._read_data(layer, call.args[0])
                 for _, caller in module_calls(call.frame)[-1:]:
                     layer.fed_at = self.context.recorder.sites.deep(caller)
-        if layer is not None and (result := value_of(self, call.result)) is not None:
+        if layer is not None and (result := self.value_of(call.result)) is not None:
             self._outputs[result] = layer, 1 - weight.dim() if call.op.name in CONVOLUTIONS else -1
 
     def _first_look(self, layer: Layer, weight: torch.Tensor) -> None:

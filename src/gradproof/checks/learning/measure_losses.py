@@ -15,7 +15,7 @@ from gradproof.capture.hooks.context import Context
 from gradproof.checks.learning import loss_numbers
 from gradproof.checks.learning.loss_numbers import LOSSES, RANGES, Numbers, Targets
 from gradproof.checks.learning.records import FIRST_STEPS, LossLine, LossLines, StaleLosses
-from gradproof.checks.learning.tensors import readable, value_of
+from gradproof.checks.learning.tensors import readable
 from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.records import Value
@@ -52,7 +52,7 @@ class LossArguments(Check):
         self._in_container: dict[Site, bool] = {}
 
     def operation(self, call: Operation) -> None:
-        trace, result = self.trace, value_of(self, call.result)
+        trace, result = self.trace, self.value_of(call.result)
         if result is None or not result.in_graph or trace.step - trace.first_step > 3 * FIRST_STEPS:
             return
         if call.op.name in LOSSES:
@@ -71,7 +71,7 @@ class LossArguments(Check):
         if self._calls[site] > _MOST_CALLS or len(call.args) < 2:
             return
         prediction, target = readable(call.args[0]), readable(call.args[1])
-        source = value_of(self, call.args[0])
+        source = self.value_of(call.args[0])
         if prediction is None or target is None or source is None or not prediction.dim():
             return
         if site not in self._lines:

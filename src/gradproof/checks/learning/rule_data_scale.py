@@ -44,8 +44,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim, Damage, Traits
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import at
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import at
 from gradproof.checks.learning.evidence import LARGE_INPUT, Run, runs
 from gradproof.checks.learning.records import Layer
 from gradproof.report.learning import number

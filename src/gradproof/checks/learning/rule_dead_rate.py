@@ -47,8 +47,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim, Damage, Traits, count
-from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
-from gradproof.analysis.evidence.places import also, at
+from gradproof.analysis.facts import PATIENCE, Analysis
+from gradproof.analysis.places import also, at
 from gradproof.checks.learning.evidence import runs
 from gradproof.checks.learning.records import FIRST_STEPS
 from gradproof.report.learning import number

@@ -47,8 +47,8 @@ import statistics
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim, Damage, Traits
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import at
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import at
 from gradproof.checks.learning.evidence import runs
 from gradproof.report.learning import number
 

@@ -38,8 +38,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim, Damage, Traits
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import at
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import at
 from gradproof.checks.learning.records import StaleLosses
 
 TRAITS = Traits(order=45, exact_step=True)

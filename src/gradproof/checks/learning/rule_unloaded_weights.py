@@ -48,8 +48,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim, Damage, Traits, count
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import also, at
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import also, at
 from gradproof.checks.learning.records import Loads
 
 TRAITS = Traits(order=290, needs_operations=False, exact_step=True)

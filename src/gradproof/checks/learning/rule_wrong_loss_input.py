@@ -47,8 +47,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import EVERYTHING, Claim, Damage, Traits
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import also, at, inside_library
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import also, at, inside_library
 from gradproof.checks.learning.records import LossLine, LossLines, Misuse
 from gradproof.report.learning import number
 

@@ -53,8 +53,8 @@ import ast
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim, Damage, Traits
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import also, at
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import also, at
 from gradproof.checks.learning.records import EvalMode, EvalModes, Noise, Noises
 from gradproof.source import syntax
 from gradproof.source.sites import Site

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from gradproof.analysis.evidence.analysis import Analysis
+from gradproof.analysis.facts import Analysis
 from gradproof.checks.learning.evidence import Run, runs
+from gradproof.checks.trends.records import Samples
 from gradproof.report import Report
 from gradproof.report.learning import Curve, Learning
 
@@ -20,7 +21,7 @@ def add_to(report: Report, analysis: Analysis) -> Report:
     if not shown or (len(shown) == 1 and shown[0].history.count < 2):
         return report
     trace = analysis.trace
-    is_short = trace.whole_script and trace.cut_short and not trace.course
+    is_short = trace.whole_script and trace.cut_short and not trace.run_records[Samples]
     is_open = is_short and len(shown) == 1 and shown[0].is_flat and report.verdict == "ok"
     curves = [_curve(run, shown) for run in shown]
     return replace(report, learning=Learning(curves, remark=_TRY_TRIALS if is_open else None))

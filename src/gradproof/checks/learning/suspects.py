@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import at
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import at
 from gradproof.checks.learning.evidence import LARGE_INPUT, runs
 from gradproof.source.location import Location
 

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 
 from gradproof._torch import private
-from gradproof.capture.check import Check
 from gradproof.source.frames import frames, variables
-from gradproof.trace.records import Value
 
 _ROWS = 64
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -38,12 +36,6 @@ def rows(tensor: torch.Tensor, axis: int) -> torch.Tensor:
 
 def rms(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float().square().mean().sqrt()
-
-
-def value_of(check: Check, tensor: Any) -> Value | None:
-    """What the trace knows of how the tensor was made."""
-    entry = check.context.recorder.registry.entries.get(id(tensor))
-    return None if entry is None else entry.value
 
 
 def module_calls(frame: FrameType) -> list[tuple[torch.nn.Module, FrameType]]:

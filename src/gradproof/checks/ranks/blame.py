@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradproof.checks.ranks.drift import Course
+from gradproof.checks.ranks.records import SuspectKind
 from gradproof.checks.ranks.replica import Suspect
 from gradproof.report import Severity
 from gradproof.source.location import Location
-from gradproof.trace.replication import SuspectKind
 
 # The lasting ones come first: they would spoil the step even if all else were right.
 _STOP_AVERAGING: tuple[SuspectKind, ...] = (

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from gradproof.checks.ranks.records import Look, Mark, Sketch, SuspectKind, unpack
 from gradproof.checks.ranks.replica import Group, Replica, Stepper, Suspect, Weight
-from gradproof.trace.replication import Look, Mark, Sketch, SuspectKind, unpack
 
 # Unlike devices, or a change that each rank makes and takes back, leave replicas this far apart.
 _WEIGHT_ROUND_OFF = 1e-3

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.nan_origins import origin_of
-from gradproof.analysis.evidence.places import at
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import at
+from gradproof.checks.non_finite.origins import origin_of
+from gradproof.checks.ranks.records import Replication, Series, Wrapper
 from gradproof.checks.ranks.replica import Group, Replica, Stepper, Suspect, Weight
 from gradproof.source.location import Location
 from gradproof.trace.records import NonFinite
-from gradproof.trace.replication import Series, Wrapper
 from gradproof.trace.training import Leaf
 
 
 def replica_of(analysis: Analysis) -> Replica | None:
     """None for a process that has not stepped as one of several."""
-    trace, replication = analysis.trace, analysis.trace.replication
+    trace, replication = analysis.trace, analysis.trace.run_records[Replication]
     if replication.world == 1:
         return None
     all_series = replication.series.values()
@@ -59,7 +59,7 @@ def _groups(wrappers: list[Wrapper], is_settled: bool) -> list[Group]:
 
 
 def _suspects(analysis: Analysis, index: dict[Leaf, int]) -> Iterator[Suspect]:
-    for (kind, site), seen in analysis.trace.replication.suspects.items():
+    for (kind, site), seen in analysis.trace.run_records[Replication].suspects.items():
         weights = [index[leaf] for leaf in analysis.trace.each(seen.leaves) if leaf in index]
         yield Suspect(kind, at(site), seen.first, seen.last, weights)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gradproof.checks.ranks.records import Look, SuspectKind
 from gradproof.source.location import Location
-from gradproof.trace.replication import Look, SuspectKind
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim, parameters_that
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import also
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import also
 from gradproof.checks.ranks.blame import Blame, blames
 from gradproof.checks.ranks.drift import Course
 from gradproof.report import Finding, wording

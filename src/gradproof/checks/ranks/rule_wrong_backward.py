@@ -10,21 +10,21 @@ import math
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim, Damage
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.cut_uses import consumers_of
-from gradproof.analysis.evidence.places import also, at, inside_library
+from gradproof.analysis.cut_uses import consumers_of
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import also, at, inside_library
+from gradproof.checks.ranks.records import Crossing, Crossings, Replication, Returned, Wrapper
 from gradproof.trace import optable
 from gradproof.trace.records import Backward, Value
-from gradproof.trace.replication import Crossing, Returned, Wrapper
 from gradproof.trace.training import bits
 
 
 def find(analysis: Analysis) -> Iterator[Claim]:
-    trace = analysis.trace
-    for backward in trace.backwards if trace.replication.has_crossings else ():
+    crossings = analysis.trace.window_records[Crossings]
+    for backward in analysis.trace.backwards if crossings else ():
         for value in backward.values:
-            if value.crossing is not None and value.crossing.at < backward.serial:
-                yield from _judge(analysis, backward, value, value.crossing)
+            if value in crossings and crossings[value].at < backward.serial:
+                yield from _judge(analysis, backward, value, crossings[value])
 
 
 def _judge(
@@ -40,7 +40,7 @@ def _judge(
         return
     if value.scalar and not _is_averaged_after(after, size):
         return  # the gradient is that of the mean loss, as if the call were not there
-    for wrapper in analysis.trace.replication.wrappers:
+    for wrapper in analysis.trace.run_records[Replication].wrappers:
         leaves = value.leaves & bits(wrapper.names) & analysis.trained_by(backward)
         if leaves and set(crossing.ranks) <= set(wrapper.ranks):
             yield _claim(value, crossing, wrapper, leaves, backward.step)

@@ -1,1 +1,1 @@
-"""Does each optimizer go on stepping, with the state that it has built up?"""
+"""The order of zero_grad, backward, clipping and step."""

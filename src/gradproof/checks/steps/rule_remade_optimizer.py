@@ -37,8 +37,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim, Damage, Traits, count
-from gradproof.analysis.evidence.analysis import PATIENCE, Analysis
-from gradproof.analysis.evidence.places import at
+from gradproof.analysis.facts import PATIENCE, Analysis
+from gradproof.analysis.places import at
 from gradproof.trace.training import Optimizer
 
 TRAITS = Traits()

@@ -40,8 +40,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gradproof.analysis.claims import Claim, Damage, Traits
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import also, at
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import also, at
 from gradproof.source.sites import Site
 from gradproof.trace.training import Step
 

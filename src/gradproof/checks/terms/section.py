@@ -7,16 +7,16 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.places import at
-from gradproof.analysis.evidence.summands import Summand, summands_of
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import at
+from gradproof.checks.terms.records import Key, Part, Terms
+from gradproof.checks.terms.summands import Summand, summands_of
 from gradproof.report import Report, Term, wording
 from gradproof.report.paths import shorten
 from gradproof.source import syntax
 from gradproof.source.location import Location
 from gradproof.source.sites import Site
 from gradproof.trace import optable
-from gradproof.trace.terms import Key, Part
 from gradproof.trace.training import bits, union
 
 _FAR_LARGER = 100  # the ratio of two gradient norms
@@ -66,7 +66,9 @@ def _terms(analysis: Analysis, with_constants: bool) -> list[Term]:
 
 def _unmeasured(analysis: Analysis) -> list[str]:
     """Under `--terms`, why some have no numbers."""
-    found = [] if analysis.trace.parts is None else _collect(analysis)
+    if not analysis.trace.run_records[Terms].is_asked_for:
+        return []
+    found = _collect(analysis)
     places: dict[str, list[str]] = {}
     for term, location in zip(found, _locations(found), strict=True):
         if not term.step:
@@ -74,7 +76,7 @@ def _unmeasured(analysis: Analysis) -> list[str]:
             missed = f"no pass came in the last watched step; --steps {last} ends on one"
             reason = next((part.obstacle for part in term.parts if part.obstacle), missed)
             places.setdefault(reason, []).append(wording.place(shorten(location)))
-    if analysis.trace.parts is not None and analysis.trace.backward_calls and not found:
+    if analysis.trace.backward_calls and not found:
         return ["the size of the loss terms: no backward() started from a single number"]
     return [
         f"the size of the loss terms at {wording.some(list(dict.fromkeys(where)), 3)}: {reason}"
@@ -168,7 +170,7 @@ def _collect(analysis: Analysis) -> list[_Term]:
             term = found.setdefault((audience, summand.key), _Term(summand, audience))
             reached = backward.reached & ~(analysis.never_nonzero & analysis.not_training)
             term.leaves |= summand.value.leaves & reached & (audience | ~optimized)
-            if part := (analysis.trace.parts or {}).get((backward.site, summand.key)):
+            if part := analysis.trace.run_records[Terms].parts.get((backward.site, summand.key)):
                 term.parts.add(part)
     return list(found.values())
 

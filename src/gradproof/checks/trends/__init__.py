@@ -1,1 +1,1 @@
-"""Makes a finding of what stands out in the course of a guarded run."""
+"""Gradient and update sizes over a guarded run."""

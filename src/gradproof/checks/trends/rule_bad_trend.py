@@ -42,9 +42,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradproof.analysis.claims import Claim, Damage, Traits
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.evidence.course import course_of
-from gradproof.analysis.evidence.places import at
+from gradproof.analysis.facts import Analysis
+from gradproof.analysis.places import at
+from gradproof.checks.trends.section import course_of, members_of
 from gradproof.report import course
 from gradproof.trace.training import bits
 
@@ -52,11 +52,9 @@ TRAITS = Traits(of_whole_run=True, not_training=True)
 
 
 def find(analysis: Analysis) -> Iterator[Claim]:
-    trace = analysis.trace
-    modules = {leaf: analysis.module_of(leaf) for point in trace.course.values() for leaf in point}
-    whole = course_of(trace, modules)
-    for track in course.tracks(whole, len(modules)) if whole else ():
-        leaves = [leaf for leaf, module in modules.items() if module in track.modules]
+    members, whole = members_of(analysis), course_of(analysis)
+    for track in course.tracks(whole, len(members)) if whole else ():
+        leaves = [leaf for module in track.modules for leaf in members[module]]
         optimizers = [each for leaf in leaves for each in leaf.optimizers]
         site = next(filter(None, (each.stepped_at for each in optimizers)), None)
         if track.trends and site:

@@ -26,6 +26,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from gradproof._torch import forked_engine
 from gradproof.numeric.errors import Inconclusive
 
 Result = TypeVar("Result")
@@ -114,6 +115,7 @@ def _be_the_child(work: Callable[[], object], writer: int, seconds: float) -> No
 
     try:
         _seal(writer, seconds, lambda reason: answer(False, Inconclusive(reason)))
+        forked_engine.stand_in_if_refused()
         answer(True, work())
     except Inconclusive as reason:
         answer(False, reason)

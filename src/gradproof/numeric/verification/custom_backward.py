@@ -20,7 +20,7 @@ from gradproof.numeric import floats
 from gradproof.numeric.errors import Failed, Inconclusive, call_theirs, their_errors_as_failed
 from gradproof.numeric.rerun.fidelity import is_repeatable
 from gradproof.numeric.verification.own_precision import QUICK, Check, Outputs, Reading, Tensors
-from gradproof.trace.records import Mismatch
+from gradproof.trace.mismatch import Mismatch
 
 _SMALL = 1 << 18  # elements: a larger call is tried on its first rows
 _LARGEST = 1 << 25  # elements: checking takes about ten times the memory of the arguments

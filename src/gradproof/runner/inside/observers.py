@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from gradproof.analysis.causes import is_ignored
-from gradproof.analysis.evidence.analysis import Analysis
-from gradproof.analysis.rules.graph_cut import doubts
+from gradproof.analysis.facts import Analysis
+from gradproof.checks.cuts.rule_graph_cut import doubts
 from gradproof.checks.learning.suspects import suspects
 from gradproof.checks.ranks.export import replica_of
+from gradproof.checks.terms.records import Terms
 from gradproof.guardian import Guard
 from gradproof.report import Finding, Report
 from gradproof.runner.exchange import Doubt, Listener, Observation, Place, Plan, Record
@@ -53,7 +54,7 @@ class Watching:
     def finish(self, error: BaseException | None, is_abrupt: bool, is_alone: bool) -> None:
         """The process ends before the watcher has had enough."""
         self._is_finishing = True
-        trace = self._watcher._trace
+        trace = self._watcher.trace
         trace.cut_short |= is_abrupt
         trace.whole_script = is_alone  # else the updates may well be another process's job
         self._watcher.stop(error)
@@ -71,14 +72,14 @@ class Watching:
         if self._plan.terms and self._plan.keep_going:
             report = replace(report, unobserved=[*report.unobserved, _GOES_ON])
         self._record.report = report
-        self._record.is_disturbed = self._watcher._trace.ran_again
-        self._record.has_compiled = self._watcher._trace.compiled
+        self._record.is_disturbed = self._watcher.trace.run_records[Terms].ran_again
+        self._record.has_compiled = self._watcher.trace.compiled
         if report.internal_error is None:
-            self._record.replica = replica_of(Analysis(self._watcher._trace))
+            self._record.replica = replica_of(Analysis(self._watcher.trace))
         if self._plan.prove and report.internal_error is None:
             self._record.doubts = [
                 Doubt(Place.of(site.instruction), finding)
-                for site, finding in doubts(Analysis(self._watcher._trace), report.findings)
+                for site, finding in doubts(Analysis(self._watcher.trace), report.findings)
                 if not is_ignored(finding)
             ]
 
@@ -123,4 +124,4 @@ class Trying(Watching):
 
     def _keep(self, report: Report) -> None:
         super()._keep(report)
-        self._record.result = suspects(Analysis(self._watcher._trace))
+        self._record.result = suspects(Analysis(self._watcher.trace))

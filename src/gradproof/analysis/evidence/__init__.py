@@ -1,1 +1,0 @@
-"""Conclusions that several rules draw from a trace. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Whether an activation checkpoint computes the same thing twice."""

@@ -1,0 +1,1 @@
+"""Where the gradient is cut off, and which parameters it never reaches."""

@@ -1,0 +1,1 @@
+"""The line to change when autograd raises."""

@@ -1,0 +1,1 @@
+"""Losses that are dropped, broadcast, or send nothing back."""

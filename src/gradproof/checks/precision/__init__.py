@@ -1,0 +1,1 @@
+"""What goes wrong at a cast to 16 bits."""

@@ -1,0 +1,1 @@
+"""Whether what gets a gradient is updated, and only once."""

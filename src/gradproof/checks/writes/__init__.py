@@ -1,0 +1,1 @@
+"""Writes that autograd can't see."""
