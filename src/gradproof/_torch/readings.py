@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,7 +82,9 @@ class Readings:
 
     def later(self, use: Callable[..., object], *lists: Sequence[Any]) -> None:
         """Call `use(*lists)`, with numbers in place of the tensors, once they have arrived."""
-        self._waiting.append((use, _Request(lists) if lists else None))
+        has_tensors = any(torch.Tensor in map(type, numbers) for numbers in lists)
+        call = (use, _Request(lists)) if has_tensors else (partial(use, *map(list, lists)), None)
+        self._waiting.append(call)
         self.deliver(wait=len(self._waiting) > _MOST_WAITING)
 
     def deliver(self, wait: bool = False) -> None:
@@ -101,7 +104,10 @@ class Readings:
 
 def now(numbers: Sequence[Any]) -> list[Any]:
     """The same list with numbers in place of its tensors. This waits for the device."""
-    return _Request([numbers]).read()[0]
+    if torch.Tensor not in map(type, numbers):
+        return list(numbers)
+    with waits_allowed():
+        return _Request([numbers]).read()[0]
 
 
 @contextmanager

@@ -63,10 +63,12 @@ def extremes(tensor: torch.Tensor) -> tuple[Any, Any]:
         return None, None
 
 
-def number(loss: torch.Tensor) -> torch.Tensor | None:
+def number(loss: torch.Tensor) -> Any:
     """The one element of a loss; None if it has several, or can't be read."""
     values = plain(loss) if loss.numel() == 1 and not private.is_being_traced() else None
-    return None if values is None or values.numel() != 1 else values.reshape(())
+    if values is None or values.numel() != 1:
+        return None
+    return values.item() if values.is_cpu else values.reshape(())
 
 
 def is_lost(losses: Sequence[float | None], accumulates: bool) -> bool:
@@ -94,7 +96,7 @@ def norms(tensors: Sequence[torch.Tensor | None]) -> list[Any]:
     for alike, dtype in ((wide, None), (narrow, torch.float32)):
         for index, norm in zip(alike, private.norms(list(alike.values()), dtype), strict=True):
             found[index] = norm
-    if wide and all(values.is_cpu and readings.is_prompt(values) for values in wide.values()):
+    if wide and all(values.is_cpu for values in wide.values()):
         for index, norm in zip(wide, torch.stack([found[n] for n in wide]).tolist(), strict=True):
             if norm == math.inf:  # the squares of finite numbers above 1e19 overflow
                 norm = torch.linalg.vector_norm(wide[index], dtype=torch.float64).item()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
-from gradproof._torch import private, readings
+from gradproof._torch import private, readings, stats
 from gradproof._torch.graph import NodeHooks
 from gradproof._torch.operations import Op
 from gradproof.source.sites import Site
@@ -71,6 +71,11 @@ class BackwardCall:
     # The value behind each node. Empty once like graphs have needed no hook, and are not walked.
     owners: dict[Any, Value] = field(default_factory=dict)
     hooks: NodeHooks = field(default_factory=NodeHooks)  # removed when the pass ends
+
+    @functools.cached_property
+    def losses(self) -> list[Any]:
+        """For each output its number, or a tensor on its device that holds it, or None."""
+        return list(map(stats.number, self.outputs))
 
 
 class _Everything:

@@ -190,7 +190,7 @@ class RecordedGraph:
         self._mark_values(kept)
         forward = recorder.measurements.hand_over()
         settle = partial(self._settle, kept, leaves, forward, self._trace.last_backward)
-        losses, edges = list(map(stats.number, self._call.outputs)), self._edges.readings
+        losses, edges = self._call.losses, self._edges.readings
         recorder.readings.later(settle, stats.norms(grads), losses, edges.lows, edges.highs)
 
     def _filled(self) -> tuple[list[Leaf], list[Any]]:

@@ -54,11 +54,9 @@ class Monitor(Check):
         may_read = self._is_prompt or self.context.before_update is not None
         graph = self.shapes.recognise(roots, call.site, with_entrances=not may_read)
         nans.before_backward()
-        losses: list[Any] = [stats.number(t) for t in call.outputs if t.grad_fn is not None]
-        is_lost = False
+        losses, is_lost = call.losses, False
         if may_read and not nans.spoiled:
-            with readings.waits_allowed():
-                losses = readings.now(losses)
+            losses = readings.now(losses)
             is_lost = stats.is_lost(losses, call.accumulates)
         if is_lost:
             nans.weigh_all()

@@ -107,8 +107,7 @@ class NanLog:
         """This waits for the device."""
         self._recorder.readings.deliver(wait=True)
         leaves = [leaf for leaf in self._trace.leaves if leaf.has_moved or leaf.optimizers]
-        with readings.waits_allowed():
-            self._weighed(leaves, readings.now(self._norms(leaves)))
+        self._weighed(leaves, readings.now(self._norms(leaves)))
 
     def weigh(self, leaves: list[Leaf]) -> None:
         self._recorder.readings.later(partial(self._weighed, leaves), self._norms(leaves))

@@ -36,7 +36,7 @@ class LossAndRate(Check):
         self._by_optimizer: WeakKeyDictionary[Any, History] = WeakKeyDictionary()
         self._schedules: WeakKeyDictionary[Any, tuple[Schedule, int]] = WeakKeyDictionary()
         self._by_hand = History(None)
-        self._scaled: tuple[int, torch.Tensor | None] = 0, None  # a GradScaler's result and input
+        self._scaled: tuple[int, Any] = 0, None  # a GradScaler's result and input
         self._has_read_gradients = False  # further passes in this step are a line search's
         self._loss = math.nan
         self._is_applied = True  # the next pass begins a new sum
@@ -70,7 +70,7 @@ class LossAndRate(Check):
         (scaled, unscaled), self._scaled = self._scaled, (0, None)
         if not call.accumulates or (self._has_read_gradients and self.trace.running_step):
             return
-        losses = [unscaled if id(each) == scaled else stats.number(each) for each in call.outputs]
+        losses = [unscaled] if list(map(id, call.outputs)) == [scaled] else call.losses
         self.later(self._add_loss, losses)
         if not self.trace.optimizers:
             self.later(partial(self._add_point, self._by_hand, call.step), [])

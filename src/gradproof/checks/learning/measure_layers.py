@@ -19,16 +19,19 @@ from gradproof.source.frames import frames
 from gradproof.source.sites import Site
 from gradproof.trace import optable
 from gradproof.trace.records import Value
+from gradproof.trace.training import Leaf
 
 CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d"})
 RECURRENT = optable.RECURRENT | {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
 WEIGHTED = CONVOLUTIONS | RECURRENT | {"linear"}
 _NORMALISATIONS = frozenset({"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"})
 _ACTIVATIONS = frozenset({"sigmoid", "tanh", "relu"})
+_USES = WEIGHTED | _NORMALISATIONS | _ACTIVATIONS
 _WRITES = optable.INITIALISERS | {"copy", "mul", "set_data"}
 _SATURATED = math.tanh(2)  # a sigmoid is this close to its limits beyond 4, as tanh is beyond 2
 _MOST_LAYERS = 32
 _MOST_ACTIVATIONS = 6
+_MOST_REPEATS = 32  # calls of known layers in one pass; a loop has shown all of itself by then
 _LEAST_SAMPLES = 8
 _CORNER = 64  # the rows and columns of a weight in which twin units are looked for
 
@@ -38,7 +41,7 @@ class LayerStates(Check):
 
     subject = "the scale of the inputs, the initial weights and the units"
     rules = ("data-scale", "bad-initialisation", "rate-too-high", "not-learning")
-    operations = WEIGHTED | _NORMALISATIONS | _ACTIVATIONS | _WRITES
+    operations = _USES | _WRITES
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -46,6 +49,8 @@ class LayerStates(Check):
         self._initialised: dict[int, Site] = {}  # by storage
         self._outputs: dict[Value, tuple[Layer, int]] = {}  # of this pass, with the units' axis
         self._measured: dict[Layer, int] = {}  # the step in which its units were last looked at
+        self._used: set[Leaf] = set()  # in this pass
+        self._repeats = 0
         self._corners: dict[Layer, torch.Tensor] = {}  # of the weights that start as twins
 
     def write(self, call: Operation) -> None:
@@ -88,6 +93,10 @@ class LayerStates(Check):
         leaf = None if weight is None else self.context.recorder.registry.known_leaf(weight)
         if weight is None or leaf is None or source is None or not leaf.trainable:
             return
+        self._repeats += leaf in self._used
+        self._used.add(leaf)
+        if self._repeats > _MOST_REPEATS and self.trace.backward_calls:
+            self.listen_to(())
         layer = self._layers.by_weight.get(leaf)
         if layer is None and len(self._layers.by_weight) < _MOST_LAYERS:
             site = self.context.recorder.sites.at(call.frame)
@@ -141,12 +150,11 @@ class LayerStates(Check):
         self.later(layer.stuck.extend, [is_stuck.float().mean()])
 
     def after_backward(self, call: BackwardCall) -> None:
-        if self.operations:
-            self._outputs.clear()
-            self._initialised.clear()
-            is_over = self.trace.step > FIRST_STEPS
-            if is_over or "mul" in self.operations:
-                self.listen_to(() if is_over else WEIGHTED | _NORMALISATIONS | _ACTIVATIONS)
+        if self.operations or self._repeats:
+            self._outputs, self._initialised, self._used, self._repeats = {}, {}, set(), 0
+            wanted = () if self.trace.step > FIRST_STEPS else _USES
+            if wanted is not self.operations:
+                self.listen_to(wanted)
 
     def after_step(self, step: RunningStep) -> None:
         """Twins that stay twins have had the same update. Equal weights alone show nothing."""
