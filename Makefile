@@ -14,12 +14,13 @@ test: .venv/installed-dev  ## The quick tests
 test-all: .venv/installed-dev  ## The slow ones too: every architecture, op_db, real models
 	$(BIN)/pytest -q -n auto --dist worksteal -m ""
 
-# TORCH=2.10.0 picks a version, and TESTS a part. Tests that need other libraries skip or are left out.
+# TORCH=2.10.0 picks a version, PYTHON a Python, and TESTS a part.
 TESTS ?= tests/analysis tests/capture tests/checks tests/comparing tests/numeric tests/ops
+LIBRARIES ?= transformers
 test-newest:  ## The quick tests, in an environment of their own with the newest torch
 	$(PYTHON) -m venv .venv-torch$(TORCH)
-	.venv-torch$(TORCH)/bin/pip install -q -U torch$(if $(TORCH),==$(TORCH)) -e . \
-		numpy scipy pytest pytest-xdist hypothesis expecttest transformers
+	.venv-torch$(TORCH)/bin/pip install -q -U --no-compile torch$(if $(TORCH),==$(TORCH)) -e . \
+		numpy scipy pytest pytest-xdist hypothesis expecttest $(LIBRARIES)
 	.venv-torch$(TORCH)/bin/pytest -q -n auto --dist worksteal $(TESTS)
 
 lint: .venv/installed-dev

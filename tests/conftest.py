@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from collections import Counter
@@ -13,17 +14,30 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 # Most tests in these folders start processes, or compile.
 COSTLY = {"analysis", "comparing", "compatibility", "integrations", "numeric", "ranks", "runner"}
+modules_frozen = 0
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """There, `make test` runs every third case of each test, and `make test-all` the rest too."""
-    seen = Counter()
+    seen, on_device = Counter(), config.getoption("--simdevice")
     for item in items:
-        if item.path.parent.name in COSTLY and not item.get_closest_marker("slow"):
+        is_costly = (
+            on_device or item.path.parent.name in COSTLY or item.get_closest_marker("costly")
+        )
+        if is_costly and not item.get_closest_marker("slow"):
             if seen[key := (item.path, item.originalname)] % 3:
                 item.add_marker(pytest.mark.slow)
             seen[key] += 1
+
+
+def pytest_runtest_setup(item):
+    """Collections and forks are far quicker when they pass over the libraries' objects."""
+    global modules_frozen
+    if len(sys.modules) > modules_frozen + 100:
+        modules_frozen = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 def pytest_addoption(parser):

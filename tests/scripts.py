@@ -7,6 +7,7 @@ A script that needs no options runs once, and is then replayed from its trace (s
 """
 
 import functools
+import gc
 import json
 import os
 import re
@@ -32,10 +33,14 @@ def warm_up():
 
     import gradproof.cli.running
     import gradproof.runner.inside.main
-    import gradproof.runner.inside.observers  # noqa: F401
+    import gradproof.runner.inside.observers
+
+    for part in ("measure", "section", "edits"):
+        gradproof.plugins.modules(part)
 
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0).step()
+    gc.freeze()  # or each fork would copy all that its first collection looks at
 
 
 def run_folder(folder, *options, script="train.py", stored=None):

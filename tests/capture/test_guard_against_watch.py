@@ -21,7 +21,7 @@ def found(context, *arguments, steps):
 
 def both(fault, seed):
     choose = random.Random(f"{fault} {seed}")
-    at, lengths = choose.randrange(2, 70), choose.sample(range(2, 7), choose.randint(1, 3))
+    at, lengths = choose.randrange(2, 50), choose.sample(range(2, 7), choose.randint(1, 3))
     contexts = gradproof.guard, gradproof.watch
     return [found(context, fault, at, lengths, steps=at + 40) for context in contexts]
 

@@ -21,7 +21,7 @@ def scripts():
     found = sorted([*CORPUS.glob("starter/faulty/*.py"), *CORPUS.glob("updates/*/*.py")])
     found = [each for each in found if not re.search("distributed|cpu|numpy", each.read_text())]
     return [
-        pytest.param(each, id=each.stem, marks=[pytest.mark.slow] * bool(number % 8))
+        pytest.param(each, id=each.stem, marks=[pytest.mark.slow] * bool(number % 5))
         for number, each in enumerate(found)
     ]
 
@@ -30,9 +30,9 @@ def scripts():
 def test_a_step_does_not_wait_for_the_device(context, first, device):
     run = Run()
     with context() as watched:
-        run.train(first)
-        with device.waits() as waits:
-            run.train(30)
+        for steps in (first, 30):
+            with device.waits() as waits:
+                run.train(steps)
     assert not waits and watched.report.status == "clean"
 
 

@@ -69,6 +69,7 @@ def test_a_long_guarded_run_keeps_a_bounded_curve():
         ({"optimizer": "Adam(model.parameters(), lr=1e-5)"}, "at 1,000 times this rate", 5),
     ],
 )
+@pytest.mark.costly
 def test_trials_warn_of_no_run_that_is_only_slow_or_can_not_learn(changes, remark, trials):
     report = run("--trials", **changes)
     assert remark in report["learning"]["remark"]

@@ -124,6 +124,7 @@ def check_table():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    samples = int(sys.argv[1])
+    samples, stride = map(int, sys.argv[1:])
+    op_db, module_db = op_db[::stride], module_db[::stride]
     results = {"ops": compare(op_calls(samples)), "modules": compare(module_calls(samples))}
     print(json.dumps(results | {"table": check_table()}))

@@ -95,6 +95,10 @@ def test_the_layers_are_those_of_the_import_contract(heading, package):
 def test_the_files_that_the_pages_name_exist():
     folders = [ROOT, SOURCE, *(SOURCE / part for part in ("capture", "numeric", "runner"))]
     text = "".join(map(page, ("architecture", "compatibility", "ops")))
-    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", text)) - {"rule_my_rule.py", "measure.py"}
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", text)) - {
+        "rule_my_rule.py",
+        "rule_no_update.py",
+        "measure.py",
+    }
     assert named
     assert [path for path in named if not any((each / path).exists() for each in folders)] == []

@@ -367,6 +367,7 @@ def fresh_compiler():
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.costly
 def test_compiled(name, backend, fresh_compiler):
     case = CASES[name]
     fullgraph = case.whole_graph and (name in STATIC or TRACES_UNKNOWN_SIZES)

@@ -318,7 +318,7 @@ def test_a_closed_pipe_is_no_error():
 
 def test_annotations_keep_within_githubs_limit_and_the_whole_run_comes_first(show):
     lines = [replace(finding().location, line=n, end_line=n) for n in range(1, 15)]
-    report = replace(broken(*(finding(location=each) for each in lines)), script_error="Boom")
+    report = replace(broken(*(finding(location=each) for each in lines)), not_restored=["Boom"])
     errors = show(report, "--output-format", "github").out.splitlines()
     assert len(errors) == 10 and "Boom" in errors[0] and "line=1," in errors[1]
     assert "and 6 more" in errors[-1] and "model.py:14" in errors[-1]

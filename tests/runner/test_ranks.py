@@ -68,7 +68,8 @@ def report_of(folder, *arguments):
     return report
 
 
-@pytest.mark.parametrize("wrapper", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.slow
 def test_healthy_ranks_are_clean_and_unchanged(tmp_path, wrapper):
     report = report_of(tmp_path, wrapper, "none")
     assert (report["status"], report["steps"]) == ("clean", 4)
@@ -93,6 +94,7 @@ def test_ranks_stop_together_and_a_finding_names_its_rank(tmp_path):
     assert [(f["rule"], f["ranks"]) for f in report["findings"]] == [("graph-cut", [1])]
 
 
+@pytest.mark.slow
 def test_the_unfinished_reduction_is_explained(tmp_path):
     report = report_of(tmp_path, "ddp", "unused")
     assert "Expected to have finished reduction" in report["script_error"]

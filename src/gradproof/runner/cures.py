@@ -67,15 +67,18 @@ def with_trials(report: Report, plan: Plan, run: Run, progress: Callable[[str], 
     remark, findings = _obstacle(report), report.findings
     if remark is None:
         remark, found = trials.search()
-        # Its evidence replaces the hints of the first steps at the same line.
-        hints = [f for f in findings if found and not f.is_shown and f.location == found.location]
-        findings = [f for f in findings if f not in hints] + ([found] if found else [])
-        places = [f.location for f in findings if f.is_shown]
-        later = [f for f in trials.findings if f.location not in places]
-        findings = [f for f in findings if all(f.location != new.location for new in later)] + later
+        for new in filter(None, [found, *trials.findings]):
+            findings = _with(findings, new)
     learning = replace(report.learning or Learning([]), remark=remark)
     learning = replace(learning, trials=list(trials.curves.values()))
     return replace(report, findings=sorted(findings, key=lambda f: f.sort_key), learning=learning)
+
+
+def _with(findings: list[Finding], new: Finding) -> list[Finding]:
+    """A longer run's evidence replaces a note on its line, but no finding that is shown."""
+    if any(each.is_shown and each.location == new.location for each in findings):
+        return findings
+    return [*(each for each in findings if each.location != new.location), new]
 
 
 def _obstacle(report: Report) -> str | None:

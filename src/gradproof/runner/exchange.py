@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from gradproof.checks.ranks.replica import Replica
-from gradproof.config import Settings
+from gradproof.config import DEFAULT_STEPS, Settings
 from gradproof.report import Finding, Report, json_file
 from gradproof.source.sites import Instruction
 
@@ -81,7 +81,7 @@ class Observer(Protocol):
 class Plan:
     """What every process of a run is to do."""
 
-    steps: int = 10
+    steps: int = DEFAULT_STEPS
     settings: Settings = field(default_factory=Settings)
     keep_going: bool = False  # this is the user's real run: it is not stopped, and not undone
     is_trial: bool = False  # this run is our own: it is silent, and always undone

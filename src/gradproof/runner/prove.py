@@ -56,7 +56,7 @@ def prove(
     for doubt in candidates:
         outcome = obstacle or _compare(plain, rerun(doubt.place))
         findings = _settle(findings, doubt.finding, outcome)
-    findings.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
+    findings.sort(key=lambda finding: finding.sort_key)
     return replace(report, findings=findings, unobserved=unobserved)
 
 

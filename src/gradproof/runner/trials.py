@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from gradproof.analysis.rules import RULES
 from gradproof.report import Finding, Report
 from gradproof.runner.callbacks import Callbacks
 from gradproof.runner.cures import with_trials
@@ -104,7 +105,7 @@ class Trials:
 
 def _is_unlocated(finding: Finding) -> bool:
     """From outside, a cut in compiled code looks like a parameter that is unused or gets zeros."""
-    return finding.fails and finding.rule in ("unused-parameter", "zero-gradient")
+    return finding.fails and RULES[finding.rule].traits.hidden_by_compile
 
 
 def _located(report: Report, eager: Report) -> Report:
