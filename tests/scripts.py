@@ -8,13 +8,16 @@ A script that needs no options runs once, and is then replayed from its trace (s
 
 import functools
 import gc
+import importlib
 import json
+import multiprocessing
 import os
 import re
 import shutil
 import signal
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import traces
@@ -40,6 +43,8 @@ def warm_up():
 
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0).step()
+    if sys.platform == "linux":
+        importlib.import_module("gradproof.runner.files.syscalls").is_available()
     gc.freeze()  # or each fork would copy all that its first collection looks at
 
 
@@ -59,6 +64,18 @@ def run_folder(folder, *options, script="train.py", stored=None):
     file = Path(folder, "report.json")
     assert file.exists(), Path(folder, "output.txt").read_text()
     return _whole(json.loads(file.read_text()))
+
+
+@functools.cache
+def _small_process():
+    """A fork costs in proportion to its parent, and that of the tests has loaded every library."""
+    context = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(1, context, multiprocessing.set_start_method, (None, True))
+
+
+def _run_apart(*arguments, **options):
+    """`run_folder`, for a caller that has patched nothing."""
+    return _small_process().submit(run_folder, *arguments, **options).result()
 
 
 def _whole(report):
@@ -93,7 +110,7 @@ def _replay_or_run(folder, name, marks):
     entry = traces.entry_for(folder)
     if entry.exists():
         return _whole(traces.as_json(traces.replay(traces.read(entry)[-1])))
-    report = run_folder(folder, stored=(stored := folder / "trace.pickle"))
+    report = _run_apart(folder, stored=(stored := folder / "trace.pickle"))
     if stored.exists():
         again = traces.as_json(traces.replay(content := stored.read_bytes()))
         if all(again[key] == report[key] for key in report.keys() - {"root", "script_error"}):
@@ -107,7 +124,7 @@ def run_text(text, *options):
         Path(folder, "train.py").write_text(text)
         marks = _strip_markers(Path(folder))
         if options:
-            return run_folder(folder, *options), marks
+            return _run_apart(folder, *options), marks
         return _replay_or_run(Path(folder), os.environ.get("PYTEST_CURRENT_TEST", ""), marks), marks
 
 
@@ -115,7 +132,7 @@ def run_case(case):
     with tempfile.TemporaryDirectory() as folder:
         marks = copy_case(case, Path(folder))
         if options := OPTIONS.get(case.parents[1].name):
-            return run_folder(folder, *options), marks
+            return _run_apart(folder, *options), marks
         return _replay_or_run(Path(folder), "/".join(case.parts[-3:]), marks), marks
 
 
