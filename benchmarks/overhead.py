@@ -21,7 +21,7 @@ import gradproof
 from gradproof._torch import private, readings
 
 STEPS = 8
-FIRST_STEPS = 16  # a guard has fallen asleep by then
+FIRST_STEPS = 16  # a guard has stopped recording by then
 
 
 class EmptyMode(torch.overrides.TorchFunctionMode):
@@ -69,7 +69,7 @@ def measure_watching(options):
 
 
 def measure_guarding(options):
-    """Short stretches take turns. For a plain one, the sleeping guard's hooks are taken off."""
+    """Short stretches take turns. For a plain one, the guard's hooks are taken off."""
     clock = clock_for(options.device)
     for name, step, guess in works(options):
         with gradproof.guard() as guard:

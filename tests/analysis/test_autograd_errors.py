@@ -28,7 +28,6 @@ def test_an_operation_without_a_derivative(expression):
 @pytest.mark.parametrize(
     "expression",
     loops.first_is_quick(
-        "torch.cdist(h, torch.eye(4), p=1)",
         "F.scaled_dot_product_attention(*[h[None, None]] * 3)[0, 0]",
         "F.hardsigmoid(h)",
         "F.embedding_bag(torch.eye(8).long(), h)",

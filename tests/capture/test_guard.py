@@ -1,4 +1,4 @@
-"""`guard()`: late faults get their line and step, and correct runs stay asleep and unchanged."""
+"""`guard()`: late faults get their line and step, and correct runs go on unrecorded."""
 
 import contextlib
 import gc
@@ -63,7 +63,7 @@ def test_it_changes_no_bit_and_leaves_nothing_behind():
     assert not is_recording() and not {"__setattr__", "requires_grad_"} & vars(nn.Parameter).keys()
 
 
-def test_a_graph_that_changes_on_every_step_wakes_it_ever_less():
+def test_a_graph_that_changes_on_every_step_is_recorded_ever_less():
     run, awake = Run(lengths=random.Random(0).choices(range(1, 40), k=600)), []
     report = guarded(run, 600, on_step=lambda step: awake.append(is_recording()))
     assert report.status == "clean"
@@ -237,7 +237,7 @@ def test_compiled_code_is_not_compiled_again_and_its_nan_is_noticed():
         for step in range(1, 80):
             batch = torch.randn(8, 4) * (math.nan if step == 70 else 1.0)
             loss = compiled(batch).square().mean()
-            loss = loss + model[0].weight.abs().sum() if step > 30 else loss  # wakes the recorder
+            loss = loss + model[0].weight.abs().sum() if step > 30 else loss  # a new graph
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

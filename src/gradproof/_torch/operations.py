@@ -109,6 +109,13 @@ def tensors_in(items: Iterable[Any], depth: int = 3) -> list[torch.Tensor]:
     return found
 
 
+def written(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that an in-place call writes to."""
+    if kwargs.get("out") is not None:
+        return tensors_in([kwargs["out"]])
+    return tensors_in(args[:1]) or tensors_in([*args, *kwargs.values()])[:1]
+
+
 def is_stackable(elements: list[torch.Tensor], built: torch.Tensor) -> bool:
     """Would `torch.stack` have given what a constructor built from these elements?"""
     alike = all(element.dim() == 0 and element.dtype == built.dtype for element in elements)

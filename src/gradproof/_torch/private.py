@@ -228,7 +228,7 @@ def parts_of_flat(flat: Any) -> Iterator[tuple[torch.nn.Module, str, torch.Size,
             yield info.module, info.param_name, shape, shard
 
 
-def gathered_twins(module: torch.nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+def gathered_copies(module: torch.nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Under FSDP2: each sharded parameter, with the whole one that stands in for it in forward."""
     if not hasattr(type(module), "_get_fsdp_state"):
         return
@@ -260,14 +260,15 @@ def buffer_slots(module: torch.nn.Module) -> Any:
 
 @functools.cache
 def _saved_names(node_type: type) -> list[str]:
-    return [name.removeprefix("_raw_saved_") for name in dir(node_type) if "_raw_saved_" in name]
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
 def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """What a graph node keeps for backward, without running hooks or version checks."""
-    for name in _saved_names(node.__class__) if _saved_data else ():
+    for attribute in _saved_names(node.__class__) if _saved_data else ():
+        name = attribute.removeprefix("_raw_saved_")
         try:
-            raw = getattr(node, f"_raw_saved_{name}")
+            raw = getattr(node, attribute)
         except RuntimeError:  # already freed
             continue
         for saved in raw if isinstance(raw, tuple) else (raw,):

@@ -64,9 +64,7 @@ class CompareCommand:
     def run(self) -> int:
         stderr = self._stderr
         self._output.remove_older(None)
-        store.prune(self._root)
-        for folder in store.left_behind(self._root):
-            stderr.say(f"another run has set originals aside, and not put them back: {folder}")
+        store.prune(self._root, stderr.say)
         heard: list[int] = []
         callbacks = Callbacks(lambda _: 0, stderr.progress, stderr.say, self._lost.append)
         with ExitStack() as stack:

@@ -53,9 +53,7 @@ class RunCommand:
         if self._ranks.rank == 0:
             baseline = plan.settings.baseline
             self._output.remove_older(baseline.file if baseline else None)
-            store.prune(self._root)
-            for folder in store.left_behind(self._root):
-                stderr.say(f"another run has set originals aside, and not put them back: {folder}")
+            store.prune(self._root, stderr.say)
             if stderr.screen.width:
                 span = "to its end" if plan.guard else f"for {wording.count(plan.steps, 'step')}"
                 stderr.say(f"watching {self._options.script[0]} {span}")

@@ -150,7 +150,7 @@ def fold(kinds: Mapping[str, Hashable], limit: int, mixed_limit: int) -> list[Gr
     """Unfold the tree of dotted names from its root, for as long as there is room.
 
     A mixed group goes first, and may fill up to `mixed_limit` places.
-    Groups of one depth unfold together or not at all, so that twin layers look alike.
+    Groups of one depth unfold together or not at all, so that layers of one kind look alike.
     """
 
     def rank(group: Group) -> tuple[bool, int, int]:

@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -138,8 +137,7 @@ def _fork(script: Script, variables: dict[str, str], enter: Callable[[], None], 
 
     sys.stdout.flush()
     sys.stderr.flush()
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        pid = os.fork()
+    pid = signals.fork()
     if pid == 0:
         enter()
         signals.release()

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gradproof.analysis.causes import is_ignored
 from gradproof.checks.ranks.blame import is_out_of_line
-from gradproof.checks.ranks.drift import courses_of
+from gradproof.checks.ranks.drift import histories_of
 from gradproof.checks.ranks.replica import Replica
 from gradproof.checks.ranks.rule_unsynced_ranks import compare
 from gradproof.config import Settings
@@ -18,16 +18,16 @@ _UNEVEN = "whether the ranks agree: under `join`, their steps are not in line"
 
 def compared(records: list[Record], settings: Settings) -> Report:
     """A report of nothing but what the comparison has shown."""
-    jobs = [courses_of(replicas) for replicas in _process_groups(records)]
+    jobs = [histories_of(replicas) for replicas in _process_groups(records)]
     found = [finding for job in jobs for finding in compare(job) if not is_ignored(finding)]
     once = {(finding.location, finding.fails): finding for finding in reversed(found)}
-    courses = [course for job in jobs for course in job]
-    apart = {course.weight.name for course in courses if not course.ends_identical}
+    histories = [history for job in jobs for history in job]
+    apart = {history.weight.name for history in histories if not history.ends_identical}
     return settings.apply(
         Report(
             findings=list(once.values())[::-1],
-            unobserved=[_UNEVEN] if any(map(is_out_of_line, courses)) else [],
-            replicated=len({course.weight.name for course in courses} - apart),
+            unobserved=[_UNEVEN] if any(map(is_out_of_line, histories)) else [],
+            replicated=len({history.weight.name for history in histories} - apart),
         )
     )
 

@@ -46,6 +46,12 @@ def release() -> None:
         signal.signal(number, handler)
 
 
+def fork() -> int:
+    """Without Python's warning about threads, on which the user could not act."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return os.fork()
+
+
 @contextmanager
 def witness() -> Iterator[Callable[[int], bool]]:
     """Gives a function that tells whether a signal was sent to our whole process group.
@@ -57,8 +63,7 @@ def witness() -> Iterator[Callable[[int], bool]]:
         yield lambda _: True
         return
     (heard, tell), (lifeline, held) = os.pipe(), os.pipe()
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        pid = os.fork()
+    pid = fork()
     if pid == 0:
         os.close(held)
         _bear_witness(tell, lifeline)

@@ -87,14 +87,6 @@ def _imports(tree: ast.AST) -> dict[str, str]:
     return names
 
 
-def mentions(instruction: Instruction, module: str) -> bool:
-    """Does the file import a module of this name, or reach it as an attribute?"""
-    if (node := node_at(instruction)) is None:
-        return False
-    attributes = (getattr(each, "attr", "") for each in ast.walk([*ancestors(node)][-1]))
-    return any(module in name.split(".") for name in imports(node)) or module in attributes
-
-
 def comments_on(file: str, line: int) -> list[str]:
     """The comments of the statement on this line, which may run over several."""
     comments: list[str] = []

@@ -461,10 +461,10 @@ def merge_cuts(older: tuple[Cut, ...], newer: tuple[Cut, ...]) -> tuple[Cut, ...
         return newer
     merged = {cut[:2]: cut for cut in older}
     for cut in newer:
-        twin = merged.get(cut[:2])
-        if twin is not None and twin is not cut:
-            latest = cut if cut.born >= twin.born else twin
-            doubtful = cut.doubtful and twin.doubtful
-            cut = latest._replace(leaves=cut.leaves | twin.leaves, doubtful=doubtful)
+        other = merged.get(cut[:2])
+        if other is not None and other is not cut:
+            latest = cut if cut.born >= other.born else other
+            doubtful = cut.doubtful and other.doubtful
+            cut = latest._replace(leaves=cut.leaves | other.leaves, doubtful=doubtful)
         merged[cut[:2]] = cut
     return tuple(merged.values())[-MOST_CUTS:]

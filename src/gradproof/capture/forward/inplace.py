@@ -10,7 +10,7 @@ import torch
 
 from gradproof._torch import private, stats
 from gradproof._torch.graph import grad_fn
-from gradproof._torch.operations import tensors_in
+from gradproof._torch.operations import written
 from gradproof.capture.forward.recorder import Call, Recorder
 from gradproof.capture.state.tensors import link
 from gradproof.capture.state.write_log import region_of
@@ -25,19 +25,13 @@ _CLEARS = frozenset({"zero", "foreach_zero"})
 _REFUSALS = ("in-place operation", "modified inplace", "Inplace update to inference")
 
 
-def targets_of(call: Call) -> list[torch.Tensor]:
-    """The tensors that a call writes to."""
-    if call.kwargs.get("out") is not None:
-        return tensors_in([call.kwargs["out"]])
-    return tensors_in(call.args[:1]) or call.tensors[:1]
-
-
 def before_write(recorder: Recorder, call: Call) -> None:
     """Take digests, if a write that autograd can't see may matter to a pending backward."""
     trace = recorder.trace
     hidden = call.op.name == "set_data" or (call.inputs and call.inputs[0].via_data)
     pending = hidden and trace.last_forward > trace.last_backward
-    call.digests = {id(t): stats.digest(t) for t in targets_of(call)} if pending else {}
+    targets = written(call.args, call.kwargs) if pending else []
+    call.digests = {id(t): stats.digest(t) for t in targets}
     for value in call.inputs[:1]:
         recorder.measurements.before_write(value)
 
@@ -52,7 +46,7 @@ def _note_change(write: Write, digests: list[int | None]) -> None:
 
 
 def wrote(recorder: Recorder, call: Call) -> None:
-    targets = targets_of(call)
+    targets = written(call.args, call.kwargs)
     before = dict(zip(map(id, call.tensors), call.inputs, strict=False))
     olds = [before.get(id(target)) for target in targets]
     if call.op.name not in _ONLY_METADATA:

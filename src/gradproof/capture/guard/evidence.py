@@ -10,7 +10,7 @@ from gradproof._torch.graph import NodeHooks
 from gradproof.capture.backward import nan_sources
 from gradproof.capture.backward.recorded_graph import is_scaled
 from gradproof.capture.guard import saved_values
-from gradproof.capture.guard.labels import Labels, Retold
+from gradproof.capture.guard.labels import Labels, Reconstruction
 from gradproof.capture.guard.saved_values import Sighting
 from gradproof.capture.guard.shapes import CONSTANT, Graph, op_of
 from gradproof.trace import optable
@@ -75,12 +75,12 @@ class Evidence:
         ]
         return found
 
-    def _reconstruct(self, labels: Labels) -> Retold:
-        retold = labels.reconstruct(self.shape)
-        backward = retold.backward
+    def _reconstruct(self, labels: Labels) -> Reconstruction:
+        graph = labels.reconstruct(self.shape)
+        backward = graph.backward
         backward.step, backward.accumulates = self.step, self.accumulates
         backward.scaled = is_scaled(backward.values)
         for root, loss in zip(backward.roots, self.losses, strict=False):
             root.extremes = None if loss is None else (loss, loss)
-        saved_values.enter(retold, self.shape.inputs, self._seen)
-        return retold
+        saved_values.enter(graph, self.shape.inputs, self._seen)
+        return graph

@@ -12,7 +12,7 @@ from gradproof.trace import optable
 from gradproof.trace.records import Backward, LeafValue, Value
 
 _MOST_KEYS = 400_000
-_LESSONS = 2  # for one shape; the first graph after waking may have been begun unrecorded
+_TIMES_TO_LEARN = 2  # for one shape; recording may start in the middle of the first graph
 
 Keys = tuple[int, ...]  # ways to know a node again, the most telling first
 
@@ -27,7 +27,7 @@ class Label(NamedTuple):
     data_from: tuple[Site, str] | None = None
 
 
-class Retold(NamedTuple):
+class Reconstruction(NamedTuple):
     """An unrecorded graph, in the terms that rules read. The lists go by the nodes' numbers."""
 
     backward: Backward
@@ -51,7 +51,7 @@ class Labels:
 
     def learn(self, graph: Graph) -> None:
         shape = graph.shape
-        if shape.times_learnt >= _LESSONS:
+        if shape.times_learnt >= _TIMES_TO_LEARN:
             return
         shape.times_learnt += 1
         self.parts |= shape.parts
@@ -84,7 +84,7 @@ class Labels:
             value.is_placed = True
         return label
 
-    def reconstruct(self, shape: Shape) -> Retold:
+    def reconstruct(self, shape: Shape) -> Reconstruction:
         trace, leaves, keys = self._registry.trace, dict(shape.leaves), _keys_of(shape)
         values: dict[int, Value] = {}
         labels: list[Label | None] = [None] * len(keys)
@@ -108,7 +108,7 @@ class Labels:
         ends, newest_first = [values[n] for n in range(shape.roots)], list(values.values())[::-1]
         backward = Backward(trace.tick(), shape.site, ends, newest_first, True, frozenset())
         backward.reached = shape.reached
-        return Retold(backward, [values[n] for n in range(len(keys))], labels)
+        return Reconstruction(backward, [values[n] for n in range(len(keys))], labels)
 
 
 def _label(value: Value) -> Label:

@@ -10,7 +10,7 @@ import torch
 
 from gradproof._torch import private, readings, stats
 from gradproof._torch.graph import grad_fn
-from gradproof.capture.guard.labels import Label, Retold
+from gradproof.capture.guard.labels import Label, Reconstruction
 from gradproof.capture.guard.shapes import CONSTANT, Graph, op_of
 from gradproof.trace import optable
 from gradproof.trace.records import Value
@@ -66,16 +66,18 @@ def _saved_by(graph: Graph, number: int, largest: float) -> Iterator[tuple[int, 
             yield number, _HINT, values**exponent
 
 
-def enter(retold: Retold, graph_inputs: tuple[tuple[int, ...], ...], seen: list[Sighting]) -> None:
+def enter(
+    graph: Reconstruction, graph_inputs: tuple[tuple[int, ...], ...], seen: list[Sighting]
+) -> None:
     """Give the values their extremes, and the data that was bad. This waits for the device."""
     spoiled_data: dict[int, tuple[float, float]] = {}
     ends = readings.now([end for each in seen for end in (each.low, each.high)])
     for sighting, low, high in zip(seen, ends[::2], ends[1::2], strict=True):
         if low is not None and sighting.role != _DATA:
-            _measure(retold.values[sighting.number], (low, high), sighting.role)
+            _measure(graph.values[sighting.number], (low, high), sighting.role)
         elif low is not None and not math.isfinite(high):  # `-inf` alone is a mask
             spoiled_data[sighting.number] = low, high
-    for number, (value, label) in enumerate(zip(retold.values, retold.labels, strict=True)):
+    for number, (value, label) in enumerate(zip(graph.values, graph.labels, strict=True)):
         if number in spoiled_data or _adds_bad_data(value, label, graph_inputs[number]):
             value.inputs += (_data(value, label, spoiled_data.get(number) or value.extremes),)
 

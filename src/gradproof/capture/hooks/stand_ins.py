@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -24,6 +25,7 @@ from gradproof.source.sites import Site, instruction_of
 __tracebackhide__ = True  # pytest leaves these frames out
 _SCRIPTED = "code in TorchScript: only its parameters were checked"
 _ALIAS = Op("clone")
+_DECORATORS = os.path.join(private.FOLDER, "utils", "_contextlib.py")  # as in `@torch.no_grad()`
 
 # Is given the context, the calling frame, the call's result, and then its arguments.
 Note = Callable[..., None]
@@ -95,7 +97,9 @@ def _tell_checks(context: Context, is_on: bool, frame: FrameType) -> None:
     """Once for each line between two backward passes, and not of PyTorch's own."""
     if is_on and not context.is_listening:
         return
-    while frame.f_back and frame.f_code.co_name in ("__enter__", "__exit__", "decorate_context"):
+    while frame.f_back and (
+        frame.f_code.co_name in ("__enter__", "__exit__") or frame.f_code.co_filename == _DECORATORS
+    ):
         frame = frame.f_back
     line = id(frame.f_code), frame.f_lasti, context.trace.last_backward
     if line not in context.switched_at and not frame.f_code.co_filename.startswith(private.FOLDER):

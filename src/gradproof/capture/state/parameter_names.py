@@ -96,7 +96,7 @@ class Names:
             owners = [owner for owner in owners if _is_inside(path, owner[0])]
             if not type(module).__module__.startswith("torch."):
                 owners.append((path, _is_third_party(type(module).__module__)))
-            for shard, whole in private.gathered_twins(module):  # the two share one record
+            for shard, whole in private.gathered_copies(module):  # the two share one record
                 self._registry.bind(whole, self._registry.bind_leaf(shard, site))
             is_hashable = type(module).__hash__ is not None
             stand_ins = self.stand_ins.get(module) if is_hashable else None

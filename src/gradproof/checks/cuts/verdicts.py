@@ -50,7 +50,7 @@ class Verdict:
     starves: bool = False
     switch: Location | None = None  # where gradients were turned off
     excuse: str = ""
-    twins: list[Cut] = field(default_factory=list)  # other cuts in front of the same leaves
+    others: list[Cut] = field(default_factory=list)  # other cuts in front of the same leaves
 
     @property
     def location(self) -> Location:
@@ -98,8 +98,8 @@ class Verdict:
             loss = entry.backward.roots[0].site if entry.backward.roots else entry.backward.site
             if all(each.location.line != at(loss).line for each in related):
                 related += also("it reaches the loss", loss)
-        for twin in self.twins[:3]:
-            related += also("these parameters are also cut off", twin.site)
+        for other in self.others[:3]:
+            related += also("these parameters are also cut off", other.site)
         return related
 
 
@@ -115,7 +115,7 @@ def verdicts(analysis: Analysis) -> list[Verdict]:
 
 def _judge_all(analysis: Analysis) -> list[Verdict]:
     starving = [_starving(analysis, *found) for found in starving_cuts(analysis)]
-    blamed = {cut.key for verdict in starving for cut in (verdict.cut, *verdict.twins)}
+    blamed = {cut.key for verdict in starving for cut in (verdict.cut, *verdict.others)}
     others = (
         _judge(analysis, entries, blamed)
         for key, entries in analysis.entries_by_cut.items()
@@ -136,9 +136,11 @@ def _merged(analysis: Analysis, found: list[Verdict]) -> list[Verdict]:
     return list(merged.values())
 
 
-def _starving(analysis: Analysis, cut: Cut, leaves: int, twins: list[Cut]) -> Verdict:
+def _starving(analysis: Analysis, cut: Cut, leaves: int, others: list[Cut]) -> Verdict:
     entries = analysis.entries_by_cut.get(cut.key, [])
-    verdict = Verdict(cut, Damage.SEVERE, "no gradient", leaves, entries, "get", True, twins=twins)
+    verdict = Verdict(
+        cut, Damage.SEVERE, "no gradient", leaves, entries, "get", True, others=others
+    )
     if not leaves & ~analysis.stopped and not analysis.failed_backward:
         verdict.message = "no gradient any more"
         if cut.kind in (CutKind.DETACH, CutKind.NO_GRAD):  # as when a stage is frozen on schedule

@@ -33,7 +33,7 @@ _MOST_LAYERS = 32
 _MOST_ACTIVATIONS = 6
 _MOST_REPEATS = 32  # calls of known layers in one pass; a loop has shown all of itself by then
 _LEAST_SAMPLES = 8
-_CORNER = 64  # the rows and columns of a weight in which twin units are looked for
+_CORNER = 64  # the rows and columns of a weight in which equal units are looked for
 
 
 class LayerStates(Check):
@@ -51,7 +51,7 @@ class LayerStates(Check):
         self._measured: dict[Layer, int] = {}  # the step in which its units were last looked at
         self._used: set[Leaf] = set()  # in this pass
         self._repeats = 0
-        self._corners: dict[Layer, torch.Tensor] = {}  # of the weights that start as twins
+        self._corners: dict[Layer, torch.Tensor] = {}  # of the weights that start with equal units
 
     def write(self, call: Operation) -> None:
         written = call.args[0] if call.args else call.kwargs.get("tensor")
@@ -116,11 +116,13 @@ class LayerStates(Check):
         if values is not None and some is not None:
             corner = _corner(values)
             gain = rms(some) * math.sqrt(values[0].numel())
-            self.later(partial(self._note_weights, layer, corner), [gain, _twins(corner)])
+            self.later(
+                partial(self._note_weights, layer, corner), [gain, _share_of_equal_rows(corner)]
+            )
 
     def _note_weights(self, layer: Layer, corner: torch.Tensor, numbers: list[float]) -> None:
-        layer.gain, twins = numbers
-        if twins >= 0.5 and len(corner) >= 4:
+        layer.gain, share = numbers
+        if share >= 0.5 and len(corner) >= 4:
             self._corners[layer] = corner
 
     def _read_data(self, layer: Layer, data: torch.Tensor) -> None:
@@ -157,22 +159,24 @@ class LayerStates(Check):
                 self.listen_to(wanted)
 
     def after_step(self, step: RunningStep) -> None:
-        """Twins that stay twins have had the same update. Equal weights alone show nothing."""
+        """Units that stay equal have had the same update. Equal weights alone show nothing."""
         if step.step.number > FIRST_STEPS:
             self._corners.clear()
         for layer, before in self._corners.items():
             now = readable(self.context.recorder.registry.tensor_of(layer.weight))
             if now is not None and now.shape == layer.weight.shape:
                 change = _corner(now) - before.to(now.device)
-                self.later(layer.copies.extend, [_twins(change, must_differ_from_zero=True)])
+                self.later(
+                    layer.copies.extend, [_share_of_equal_rows(change, must_differ_from_zero=True)]
+                )
 
 
 def _corner(weight: torch.Tensor) -> torch.Tensor:
     return weight[:_CORNER].flatten(1)[:, :_CORNER].to(torch.float32, copy=True)
 
 
-def _twins(matrix: torch.Tensor, must_differ_from_zero: bool = False) -> torch.Tensor:
+def _share_of_equal_rows(matrix: torch.Tensor, must_differ_from_zero: bool = False) -> torch.Tensor:
     """The share of rows that equal the next row."""
     gaps, sizes = (matrix[1:] - matrix[:-1]).norm(dim=1), matrix[1:].norm(dim=1)
-    are_twins: torch.Tensor = gaps < 1e-3 * sizes if must_differ_from_zero else gaps == 0
-    return are_twins.float().mean()
+    are_equal: torch.Tensor = gaps < 1e-3 * sizes if must_differ_from_zero else gaps == 0
+    return are_equal.float().mean()

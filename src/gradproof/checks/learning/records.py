@@ -160,7 +160,7 @@ class Layer:
     activation: str = ""
     # By step, the share of its units that are saturated, or never switch, on a whole batch.
     stuck: list[float] = field(default_factory=list)
-    copies: list[float] = field(default_factory=list)  # by step, the share of twin units
+    copies: list[float] = field(default_factory=list)  # by step, the share of equal units
 
 
 @dataclass

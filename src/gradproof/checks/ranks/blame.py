@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradproof.checks.ranks.drift import Course
+from gradproof.checks.ranks.drift import History
 from gradproof.checks.ranks.records import SuspectKind
 from gradproof.checks.ranks.replica import Suspect
 from gradproof.report import Severity
@@ -35,85 +35,85 @@ class Blame(NamedTuple):
     step: int
 
 
-def blames(courses: list[Course]) -> list[tuple[Blame, Course]]:
+def blames(histories: list[History]) -> list[tuple[Blame, History]]:
     """Once some parameters differ, a clipping by their norm passes that on to all the others."""
-    found = list(_all_blames(courses))
+    found = list(_all_blames(histories))
     causes = [b for b, _ in found if b.severity == "error" and b.cause not in _MAY_FOLLOW]
     began = min((cause.step for cause in causes), default=math.inf)
     return [pair for pair in found if pair[0].cause not in _MAY_FOLLOW or pair[0].step < began]
 
 
-def _all_blames(courses: list[Course]) -> Iterator[tuple[Blame, Course]]:
-    loose = [course for course in courses if not course.groups]
+def _all_blames(histories: list[History]) -> Iterator[tuple[Blame, History]]:
+    loose = [history for history in histories if not history.groups]
     # The parts of a sum get equal gradients too, such as the biases of a layer that is split.
     modules = {c.weight.module for c in loose if c.is_averaged and c.weight.is_matrix}
-    all_averaged = not any(course.gradients_differ for course in loose)
+    all_averaged = not any(history.gradients_differ for history in loose)
     some_averaged = any(
-        c.groups or c.is_averaged or c.copies[0].replica.is_sharded for c in courses
+        c.groups or c.is_averaged or c.copies[0].replica.is_sharded for c in histories
     )
-    began_alike = all(course.parting != 0 for course in loose)
-    for course in courses:
-        if course.parting is None or is_out_of_line(course):
+    began_alike = all(history.parting != 0 for history in loose)
+    for history in histories:
+        if history.parting is None or is_out_of_line(history):
             continue
-        if course.groups:
-            yield _inside_wrapper(course), course
-        elif course.is_averaged:
-            if all_averaged or course.weight.module in modules:
-                yield _with_equal_gradients(course), course
-        elif course.gradients_differ and (some_averaged or began_alike):
-            yield _left_alone(course, some_averaged), course
+        if history.groups:
+            yield _inside_wrapper(history), history
+        elif history.is_averaged:
+            if all_averaged or history.weight.module in modules:
+                yield _with_equal_gradients(history), history
+        elif history.gradients_differ and (some_averaged or began_alike):
+            yield _left_alone(history, some_averaged), history
 
 
-def is_out_of_line(course: Course) -> bool:
-    return any(group.has_uneven_inputs for group in course.groups)
+def is_out_of_line(history: History) -> bool:
+    return any(group.has_uneven_inputs for group in history.groups)
 
 
-def _span(course: Course) -> tuple[int, int]:
+def _span(history: History) -> tuple[int, int]:
     """The steps into which the copies last went as one, and first did not."""
-    parting = course.parting or 0
-    return course.moments[parting - 1].step if parting else 0, course.moments[parting].step
+    parting = history.parting or 0
+    return history.moments[parting - 1].step if parting else 0, history.moments[parting].step
 
 
-def _during(course: Course, *kinds: SuspectKind) -> list[Suspect]:
+def _during(history: History, *kinds: SuspectKind) -> list[Suspect]:
     """Those that were at work as the copies parted, in the order of `kinds`."""
-    together, apart = _span(course)
+    together, apart = _span(history)
     found = [
         suspect
-        for suspect in course.suspects(*kinds)
+        for suspect in history.suspects(*kinds)
         if suspect.first <= apart and (suspect.last >= together or suspect.kind == "unwrapped")
     ]
     return sorted(found, key=lambda suspect: kinds.index(suspect.kind))
 
 
-def _inside_wrapper(course: Course) -> Blame:
-    (together, apart), groups = _span(course), course.groups
-    lapses = _during(course, *_STOP_AVERAGING)
-    before = course.moments[max((course.parting or 0) - 1, 0)]
-    is_unseen = apart > together + 1  # steps went by between the two looks
+def _inside_wrapper(history: History) -> Blame:
+    (together, apart), groups = _span(history), history.groups
+    lapses = _during(history, *_STOP_AVERAGING)
+    before = history.moments[max((history.parting or 0) - 1, 0)]
+    is_unseen = apart > together + 1  # steps went by between the two samples
     if lapses and (before.gradients_differ or is_unseen or lapses[0].kind == "unwrapped"):
         lapse = lapses[0]
         step = max(min(s.first for s in lapses if s.kind in (lapse.kind, "unarmed")), together)
         if groups[0].may_average_later:
             return Blame("paused", "note", lapse.location, step)
         return Blame(lapse.kind, "error", lapse.location, step)
-    if groups[0].may_drift and course.gradients_differ:
+    if groups[0].may_drift and history.gradients_differ:
         return Blame("own-hook", "note", groups[0].location, together)
-    if course.parting and not before.has_one_gradient:
-        edits = (suspect.location for suspect in _during(course, "edited", "clipped"))
-        line = next(edits, course.copies[0].stepper.location)
+    if history.parting and not before.has_one_gradient:
+        edits = (suspect.location for suspect in _during(history, "edited", "clipped"))
+        line = next(edits, history.copies[0].stepper.location)
         return Blame("gradients", "error", line, together)
-    return _with_equal_gradients(course)
+    return _with_equal_gradients(history)
 
 
-def _with_equal_gradients(course: Course) -> Blame:
-    (together, apart), first = _span(course), course.copies[0]
-    made = first.replica.places[course.weight.made]
-    writes = [suspect for suspect in _during(course, "written") if suspect.last > together]
+def _with_equal_gradients(history: History) -> Blame:
+    (together, apart), first = _span(history), history.copies[0]
+    made = first.replica.places[history.weight.made]
+    writes = [suspect for suspect in _during(history, "written") if suspect.last > together]
     runs = Counter(suspect.location for suspect in writes)
     write = min(writes, key=lambda each: runs[each.location], default=None)  # by the fewest ranks
-    if not course.parting:
+    if not history.parting:
         return Blame("start", "error", write.location if write else made, apart)
-    for moment in course.moments[course.parting - 1 : course.parting + 1]:
+    for moment in history.moments[history.parting - 1 : history.parting + 1]:
         if moment.rates_differ:
             return Blame("rates", "error", first.stepper.location, moment.step)
     if write is not None:
@@ -121,12 +121,12 @@ def _with_equal_gradients(course: Course) -> Blame:
     return Blame("state", "error", first.stepper.location, max(together, 1))
 
 
-def _left_alone(course: Course, some_averaged: bool) -> Blame:
+def _left_alone(history: History, some_averaged: bool) -> Blame:
     """Nothing averages its gradient. A shard, an expert and a private head look the same."""
-    replica, step = course.copies[0].replica, max(_span(course)[0], 1)
-    made = replica.places[course.weight.made]
+    replica, step = history.copies[0].replica, max(_span(history)[0], 1)
+    made = replica.places[history.weight.made]
     if some_averaged:
         return Blame("outside", "note", made, step)
-    for suspect in _during(course, "reduced"):
+    for suspect in _during(history, "reduced"):
         return Blame("reduced", "warning", suspect.location, step)
-    return Blame("separate", "note", course.copies[0].stepper.location, step)
+    return Blame("separate", "note", history.copies[0].stepper.location, step)

@@ -1,4 +1,4 @@
-"""Lines up each parameter's marks from all ranks, and tells whether and when they came apart."""
+"""Lines up each parameter's readings from all ranks, and tells whether and when they came apart."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from gradproof.checks.ranks.records import Look, Mark, Sketch, SuspectKind, unpack
+from gradproof.checks.ranks.records import Reading, Sample, Sketch, SuspectKind, unpack
 from gradproof.checks.ranks.replica import Group, Replica, Stepper, Suspect, Weight
 
 # Unlike devices, or a change that each rank makes and takes back, leave replicas this far apart.
 _WEIGHT_ROUND_OFF = 1e-3
 _GRADIENT_ROUND_OFF = 1e-2
 
-Seen = dict[int, tuple[Look, Mark]]  # one parameter on one rank, by the count of the look
+Seen = dict[int, tuple[Sample, Reading]]  # one parameter on one rank, by the count of the sample
 
 
 class Copy(NamedTuple):
@@ -28,35 +28,35 @@ class Copy(NamedTuple):
 class Moment(NamedTuple):
     """A parameter on all of its ranks, as it went into one step."""
 
-    looks: list[Look]
-    marks: list[Mark]
+    samples: list[Sample]
+    readings: list[Reading]
 
     @property
     def step(self) -> int:
-        return self.looks[0].step
+        return self.samples[0].step
 
     @property
     def is_identical(self) -> bool:
-        return len({mark.digest for mark in self.marks}) == 1
+        return len({reading.digest for reading in self.readings}) == 1
 
     @property
     def weight_gap(self) -> float:
-        return _gap([mark.weights for mark in self.marks])
+        return _gap([reading.weights for reading in self.readings])
 
     @property
     def gradients_differ(self) -> bool:
-        gradients = [mark.gradient for mark in self.marks]
+        gradients = [reading.gradient for reading in self.readings]
         is_partial = len({gradient.is_telling for gradient in gradients}) > 1
         return is_partial or _gap(gradients) > _GRADIENT_ROUND_OFF
 
     @property
     def rates_differ(self) -> bool:
-        return any(look.rates != self.looks[0].rates for look in self.looks)
+        return any(sample.rates != self.samples[0].rates for sample in self.samples)
 
     @property
     def has_one_gradient(self) -> bool:
         """A collective gives every rank the very same numbers."""
-        return len({m.gradient if m.gradient.is_telling else None for m in self.marks}) == 1
+        return len({m.gradient if m.gradient.is_telling else None for m in self.readings}) == 1
 
 
 def _gap(sketches: list[Sketch]) -> float:
@@ -64,8 +64,8 @@ def _gap(sketches: list[Sketch]) -> float:
 
 
 @dataclass(eq=False)
-class Course:
-    """One parameter on two ranks or more, over the steps at which all of them looked."""
+class History:
+    """One parameter on two ranks or more, over the steps at which all of them took a sample."""
 
     copies: list[Copy] = field(default_factory=list)
     seen: list[Seen] = field(default_factory=list)  # for each copy
@@ -85,8 +85,10 @@ class Course:
         """Without those in which a rank's weights can't be read, or are not finite."""
         counts = sorted(set.intersection(*map(set, self.seen)))
         rows = ([seen[count] for seen in self.seen] for count in counts)
-        moments = [Moment([look for look, _ in row], [mark for _, mark in row]) for row in rows]
-        return [m for m in moments if all(mark.weights.norm >= 0 for mark in m.marks)]
+        moments = [
+            Moment([sample for sample, _ in row], [reading for _, reading in row]) for row in rows
+        ]
+        return [m for m in moments if all(reading.weights.norm >= 0 for reading in m.readings)]
 
     @property
     def ends_identical(self) -> bool:
@@ -110,7 +112,9 @@ class Course:
     @cached_property
     def is_averaged(self) -> bool:
         """Do the ranks apply one and the same gradient?"""
-        telling = [m for m in self.moments if any(mark.gradient.is_telling for mark in m.marks)]
+        telling = [
+            m for m in self.moments if any(reading.gradient.is_telling for reading in m.readings)
+        ]
         return bool(telling) and all(moment.has_one_gradient for moment in telling)
 
     def suspects(self, *kinds: SuspectKind) -> Iterator[Suspect]:
@@ -120,27 +124,27 @@ class Course:
                     yield suspect
 
 
-def courses_of(replicas: list[Replica]) -> list[Course]:
+def histories_of(replicas: list[Replica]) -> list[History]:
     """A parameter that several optimizers step is followed through the first."""
-    courses: dict[str, Course] = {}
+    histories: dict[str, History] = {}
     unpacked: dict[str, list[Seen]] = {}  # ranks that agree have sent the same
     for replica in replicas:
         done: set[int] = set()
         for stepper in replica.steppers:
-            if (sent := repr(stepper.looks)) not in unpacked:
-                unpacked[sent] = _by_parameter(stepper.looks)
+            if (sent := repr(stepper.samples)) not in unpacked:
+                unpacked[sent] = _by_parameter(stepper.samples)
             for number, seen in zip(stepper.weights, unpacked[sent], strict=False):
                 if number not in done:
                     done.add(number)
-                    course = courses.setdefault(replica.weights[number].key, Course())
-                    course.copies.append(Copy(replica, number, stepper))
-                    course.seen.append(seen)
-    return [course for course in courses.values() if len(course.copies) > 1]
+                    history = histories.setdefault(replica.weights[number].key, History())
+                    history.copies.append(Copy(replica, number, stepper))
+                    history.seen.append(seen)
+    return [history for history in histories.values() if len(history.copies) > 1]
 
 
-def _by_parameter(looks: list[Look]) -> list[Seen]:
+def _by_parameter(samples: list[Sample]) -> list[Seen]:
     seen: dict[int, Seen] = {}
-    for look in looks:
-        for place, mark in enumerate(unpack(look.marks)):
-            seen.setdefault(place, {})[look.count] = look, mark
+    for sample in samples:
+        for place, reading in enumerate(unpack(sample.readings)):
+            seen.setdefault(place, {})[sample.count] = sample, reading
     return list(seen.values())

@@ -38,7 +38,7 @@ def replica_of(analysis: Analysis) -> Replica | None:
         groups,
         weights,
         list(places),
-        [Stepper(at(s.site), [index[f] for f in s.leaves], s.looks) for s in all_series],
+        [Stepper(at(s.site), [index[f] for f in s.leaves], s.samples) for s in all_series],
         list(_suspects(analysis, index)),
         replication.is_sharded,
         bool(groups) or replication.is_sharded or replication.talks,

@@ -1,4 +1,4 @@
-"""Marks each parameter as it goes into a step, at steps that every rank picks by counting."""
+"""Reads each parameter as it goes into a step, at steps that every rank picks by counting."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from gradproof.capture.hooks.stand_ins import noting
 from gradproof.capture.state.steps import RunningStep, parameters_of, rates_of
 from gradproof.checks.ranks.measure_wrappers import DataParallel
 from gradproof.checks.ranks.records import (
-    Look,
-    Mark,
+    Reading,
     Replication,
+    Sample,
     Series,
     Sketch,
     SuspectKind,
@@ -32,7 +32,7 @@ from gradproof.trace.ledger import UNREADABLE
 from gradproof.trace.training import Leaf, bits
 
 EVERY_STEP_UNTIL = 16
-INTERVAL = 100  # steps between looks, after that
+INTERVAL = 100  # steps between samples, after that
 _LATEST_KEPT = 10
 
 
@@ -42,7 +42,7 @@ class _Running:
 
     series: Series
     step: int
-    tensors: list[torch.Tensor | None] = field(default_factory=list)  # empty if it is no look
+    tensors: list[torch.Tensor | None] = field(default_factory=list)  # empty if it is no sample
     weights: list[list[Any]] = field(default_factory=list)
 
 
@@ -135,12 +135,12 @@ def _sketches(tensors: list[torch.Tensor | None]) -> list[list[Any]]:
 
 
 def _keep(series: Series, count: int, step: int, rates: list[float], *columns: list[Any]) -> None:
-    marks = [
-        Mark(row[0] or 0, _sketch(*row[1:3]), _sketch(*row[3:]))
+    readings = [
+        Reading(row[0] or 0, _sketch(*row[1:3]), _sketch(*row[3:]))
         for row in zip(*columns, strict=True)
     ]
-    looks = [*series.looks, Look(count, step, rates, pack(marks))]
-    series.looks = [*filter(_lasts, looks[:-_LATEST_KEPT]), *looks[-_LATEST_KEPT:]]
+    samples = [*series.samples, Sample(count, step, rates, pack(readings))]
+    series.samples = [*filter(_lasts, samples[:-_LATEST_KEPT]), *samples[-_LATEST_KEPT:]]
 
 
 def _sketch(norm: float | None, projection: float | None) -> Sketch:
@@ -149,6 +149,6 @@ def _sketch(norm: float | None, projection: float | None) -> Sketch:
     return Sketch(norm, projection or 0.0)
 
 
-def _lasts(look: Look) -> bool:
-    """The first looks are kept, and then one for each doubling of the run."""
-    return look.count <= EVERY_STEP_UNTIL or (look.count // INTERVAL).bit_count() == 1
+def _lasts(sample: Sample) -> bool:
+    """The first samples are kept, and then one for each doubling of the run."""
+    return sample.count <= EVERY_STEP_UNTIL or (sample.count // INTERVAL).bit_count() == 1

@@ -49,7 +49,7 @@ class Sketch(NamedTuple):
         return gap / max(self.norm, other.norm)
 
 
-class Mark(NamedTuple):
+class Reading(NamedTuple):
     """One parameter as it went into one step, in 20 bytes."""
 
     digest: int  # of the bits of its weights
@@ -57,24 +57,24 @@ class Mark(NamedTuple):
     gradient: Sketch
 
 
-def pack(marks: Iterable[Mark]) -> str:
-    parts = (_LAYOUT.pack(m.digest & 0xFFFFFFFF, *m.weights, *m.gradient) for m in marks)
+def pack(readings: Iterable[Reading]) -> str:
+    parts = (_LAYOUT.pack(m.digest & 0xFFFFFFFF, *m.weights, *m.gradient) for m in readings)
     return base64.b64encode(b"".join(parts)).decode()
 
 
-def unpack(text: str) -> list[Mark]:
+def unpack(text: str) -> list[Reading]:
     rows = _LAYOUT.iter_unpack(base64.b64decode(text))
-    return [Mark(row[0], Sketch(*row[1:3]), Sketch(*row[3:])) for row in rows]
+    return [Reading(row[0], Sketch(*row[1:3]), Sketch(*row[3:])) for row in rows]
 
 
 @dataclass(frozen=True)
-class Look:
+class Sample:
     """The parameters of one optimizer, at one of its steps."""
 
     count: int  # of the optimizer's steps, which is the same on every rank
     step: int  # as the report counts
     rates: list[float]
-    marks: str  # packed
+    readings: str  # packed
 
 
 @dataclass(eq=False)
@@ -92,14 +92,14 @@ class Wrapper:
 
 @dataclass(eq=False)
 class Series:
-    """The looks at one optimizer, and at those that are made in its place."""
+    """The samples of one optimizer, and of those that are made in its place."""
 
     site: Site  # of its step
     wrapper: Wrapper | None  # of its first parameter
     steps: int = 0
     held: int = 0  # its leaves, as a set
-    leaves: list[Leaf] = field(default_factory=list)  # in the order of the marks; it only grows
-    looks: list[Look] = field(default_factory=list)
+    leaves: list[Leaf] = field(default_factory=list)  # in the order of the readings; it only grows
+    samples: list[Sample] = field(default_factory=list)
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradproof.checks.ranks.records import Look, SuspectKind
+from gradproof.checks.ranks.records import Sample, SuspectKind
 from gradproof.source.location import Location
 
 
@@ -34,8 +34,8 @@ class Stepper:
     """An optimizer."""
 
     location: Location
-    weights: list[int]  # in `Replica.weights`, in the order of the marks
-    looks: list[Look]
+    weights: list[int]  # in `Replica.weights`, in the order of the readings
+    samples: list[Sample]
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ from gradproof.analysis.claims import Claim, parameters_that
 from gradproof.analysis.facts import Analysis
 from gradproof.analysis.places import also
 from gradproof.checks.ranks.blame import Blame, blames
-from gradproof.checks.ranks.drift import Course
+from gradproof.checks.ranks.drift import History
 from gradproof.report import Finding, wording
 
 _BROADCAST = "dist.broadcast(p.detach(), src=0)"
@@ -138,19 +138,19 @@ def find(analysis: Analysis) -> Iterator[Claim]:
     return iter(())
 
 
-def compare(courses: list[Course]) -> list[Finding]:
-    by_line: dict[tuple[str, object], list[tuple[Blame, Course]]] = {}
-    for blame, course in blames(courses):
+def compare(histories: list[History]) -> list[Finding]:
+    by_line: dict[tuple[str, object], list[tuple[Blame, History]]] = {}
+    for blame, history in blames(histories):
         # Layers that are made on many lines, and go wrong together, have one cause.
         line = None if blame.cause in ("start", "outside") else blame.location
-        by_line.setdefault((blame.cause, line), []).append((blame, course))
+        by_line.setdefault((blame.cause, line), []).append((blame, history))
     return [_finding(alike) for alike in by_line.values()]
 
 
-def _finding(alike: list[tuple[Blame, Course]]) -> Finding:
-    blame, course = min(alike, key=lambda pair: pair[0].step)
+def _finding(alike: list[tuple[Blame, History]]) -> Finding:
+    blame, history = min(alike, key=lambda pair: pair[0].step)
     label, fix = _CAUSES[blame.cause]
-    related = [each for g in course.groups[:1] for each in also("it is wrapped", g.location)]
+    related = [each for g in history.groups[:1] for each in also("it is wrapped", g.location)]
     others = dict.fromkeys(other.location for other, _ in alike)
     related += [each for line in list(others)[:4] for each in also("so it is for others", line)]
     return Finding(
@@ -162,21 +162,21 @@ def _finding(alike: list[tuple[Blame, Course]]) -> Finding:
         [each.weight.name for _, each in alike],
         [each for each in related if each.location != blame.location],
         label,
-        _details(blame, course),
+        _details(blame, history),
         step=blame.step,
     )
 
 
-def _details(blame: Blame, course: Course) -> list[str]:
-    last, ranks = course.moments[-1], [copy.replica.rank for copy in course.copies]
-    pairs = zip(ranks, last.marks, strict=True)
-    odd = [str(rank) for rank, mark in pairs if mark.digest != last.marks[0].digest]
+def _details(blame: Blame, history: History) -> list[str]:
+    last, ranks = history.moments[-1], [copy.replica.rank for copy in history.copies]
+    pairs = zip(ranks, last.readings, strict=True)
+    odd = [str(rank) for rank, reading in pairs if reading.digest != last.readings[0].digest]
     details = [
-        f"before step {last.step}, {course.weight.name} on rank {wording.some(odd, 4)} "
+        f"before step {last.step}, {history.weight.name} on rank {wording.some(odd, 4)} "
         f"is not that of rank {ranks[0]}"
     ]
     if blame.cause == "rates":
-        looks = next(moment.looks for moment in course.moments if moment.step == blame.step)
-        rates = dict.fromkeys(", ".join(f"{rate:g}" for rate in look.rates) for look in looks)
+        samples = next(moment.samples for moment in history.moments if moment.step == blame.step)
+        rates = dict.fromkeys(", ".join(f"{rate:g}" for rate in sample.rates) for sample in samples)
         details.append(f"the rates are {' against '.join(list(rates)[:2])}")
     return details

@@ -29,11 +29,11 @@ class Summand:
     adder: Value | None  # the operation that adds it to the others
     position: int  # among that one's inputs, or among the roots
     sites: tuple[Site, ...]  # those of its weights, outermost first, and then its own
-    has_twin: bool = False  # the same function made another operand, and not in a loop
+    is_repeated: bool = False  # the same function made another operand, and not in a loop
 
     @property
     def key(self) -> Key:
-        operand = (self.adder.site, self.position) if self.adder and self.has_twin else None
+        operand = (self.adder.site, self.position) if self.adder and self.is_repeated else None
         return self.sites, operand
 
 
@@ -60,7 +60,7 @@ def summands_of(backward: Backward) -> list[Summand]:
         else:
             rounds.update(each.site for each in chain if each.op == "add")
             found.append(Summand(value, adder, position, _sites(chain, is_whole=adder is None)))
-    _mark_twins([s for s in found if s.adder and _is_written_out(s.adder, rounds)])
+    _mark_repeated([s for s in found if s.adder and _is_written_out(s.adder, rounds)])
     return found
 
 
@@ -139,7 +139,7 @@ def _is_written_out(adder: Value, rounds: Counter[Site]) -> bool:
     return adder.op in optable.SUMS and rounds[adder.site] == 1
 
 
-def _mark_twins(summands: list[Summand]) -> None:
+def _mark_repeated(summands: list[Summand]) -> None:
     alike = Counter(summand.sites for summand in summands)
     for summand in summands:
-        summand.has_twin = alike[summand.sites] > 1
+        summand.is_repeated = alike[summand.sites] > 1

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradproof._torch import private
 from gradproof._torch.graph import leaves_behind
-from gradproof._torch.operations import Op, describe, tensors_in
+from gradproof._torch.operations import Op, describe, tensors_in, written
 from gradproof._torch.patches import OnImport, Patch
 from gradproof.comparing.inside import dropout
 from gradproof.comparing.records import FLOAT32
@@ -163,13 +163,6 @@ def _never_compiled(hook: Callable[..., Any]) -> Callable[..., Any]:
         return (torch.compiler.disable(hook) if torch.compiler.is_compiling() else hook)(*args)
 
     return call
-
-
-def written(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """What an in-place operation writes to."""
-    if kwargs.get("out") is not None:
-        return tensors_in([kwargs["out"]])
-    return tensors_in(args[:1]) or tensors_in(kwargs.values())[:1]
 
 
 def _is_weight(tensor: Tensor) -> bool:

@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from gradproof._torch import private, stats
 from gradproof._torch.graph import leaves_behind
-from gradproof._torch.operations import Op, tensors_in
+from gradproof._torch.operations import Op, tensors_in, written
 from gradproof.comparing.inside import dropout, sketches
-from gradproof.comparing.inside.hooks import add_mode, op_of, patch, written
+from gradproof.comparing.inside.hooks import add_mode, op_of, patch
 from gradproof.comparing.records import FLOAT32, Event, Origin, Totals, Trace, Value
 from gradproof.report import wording
 from gradproof.source import files

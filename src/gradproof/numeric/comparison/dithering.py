@@ -80,10 +80,10 @@ class Dithering:
             tally.add(best, native)
 
     def _dither(self, seed: int) -> Adjust:
-        def adjust(original: Tensor, twin: Tensor) -> None:
+        def adjust(original: Tensor, copy: Tensor) -> None:
             is_dense = original.layout == torch.strided and not original.is_nested
-            if id(original) in self._movable and trees.is_float(twin) and is_dense and twin.numel():
-                trees.real(twin).copy_(_dithered(trees.real(original.detach()), seed))
+            if id(original) in self._movable and trees.is_float(copy) and is_dense and copy.numel():
+                trees.real(copy).copy_(_dithered(trees.real(original.detach()), seed))
 
         return adjust
 

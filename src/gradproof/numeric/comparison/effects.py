@@ -23,21 +23,21 @@ class Effect(NamedTuple):
 
     def read(self, side: Rerunner, run: Run) -> Tensor:
         """As it is after the run, whether or not that changed it. No `.grad` reads as zeros."""
-        twin = run.copies.of(side.tensors[self.key])
+        copy = run.copies.of(side.tensors[self.key])
         if not self.is_grad:
-            return trees.real(run.given.get(self.key, twin).detach().to_dense())
-        return trees.real(torch.zeros_like(twin) if twin.grad is None else twin.grad.to_dense())
+            return trees.real(run.given.get(self.key, copy).detach().to_dense())
+        return trees.real(torch.zeros_like(copy) if copy.grad is None else copy.grad.to_dense())
 
 
 def left_by(side: Rerunner, run: Run) -> list[Effect]:
     """For a run as written, before any backward of ours."""
     found = []
-    for key, twin in run.copies.copies.items():
+    for key, copy in run.copies.copies.items():
         original = run.copies.originals[key]
-        if _differ(run.given.get(key, twin), original):
+        if _differ(run.given.get(key, copy), original):
             found.append(Effect(key, False))
         # A gradient that only we asked for is no part of what the function leaves.
-        if original.is_leaf and key not in side.forced and _differ(twin.grad, original.grad):
+        if original.is_leaf and key not in side.forced and _differ(copy.grad, original.grad):
             found.append(Effect(key, True))
     return found
 

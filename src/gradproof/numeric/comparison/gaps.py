@@ -166,9 +166,9 @@ class Gaps:
         """With stored constants off by their rounding: how far each gap moves, and each result."""
         exact = {i for i, j in self.pair.shared.values() if i == j}
 
-        def jiggle(original: Tensor, twin: Tensor, seed: int) -> None:
+        def jiggle(original: Tensor, copy: Tensor, seed: int) -> None:
             if id(original) not in exact and floats.bits(original.dtype) < 53:
-                floats.nudge(twin, floats.bits(original.dtype), seed)  # Copies move together.
+                floats.nudge(copy, floats.bits(original.dtype), seed)  # Copies move together.
 
         found: dict[str, tuple[Tensor, float]] = {}
         for seed in range(3):

@@ -231,7 +231,7 @@ def _inputs(subject: Rerunner, x: Any) -> Inputs:
 
 
 def _at(point: Inputs) -> Adjust:
-    return lambda original, twin: twin.copy_(point[id(original)]) if id(original) in point else None
+    return lambda original, copy: copy.copy_(point[id(original)]) if id(original) in point else None
 
 
 def _favouring(point: Inputs, inputs: Groups, chosen: Tensor) -> Inputs:

@@ -19,7 +19,7 @@ Adjust = Callable[[Tensor, Tensor], object]
 
 @dataclass
 class Copies:
-    """A tensor whose memory was not made during the run is replaced, on first sight, by a twin.
+    """A tensor whose memory was not made during the run is replaced, on first sight, by a copy.
 
     So inputs, parameters, buffers and captured tensors all get the run's precision, and nothing
     that the function or its backward does can touch the originals. Keys are `id(original)`.
@@ -29,7 +29,7 @@ class Copies:
     adjust: Adjust | None
     forced: set[int]  # need a gradient, though the original doesn't ask for one
     spare: dict[int, Tensor]  # float64 memory kept between runs: fresh pages are slow
-    with_grads: bool = False  # a twin starts with a copy of its original's `.grad`
+    with_grads: bool = False  # a copy starts with its original's `.grad`
     originals: dict[int, Tensor] = field(default_factory=dict)
     copies: dict[int, Tensor] = field(default_factory=dict)
     used: set[int] = field(default_factory=set)  # values were read, not just the shape or dtype
@@ -62,31 +62,31 @@ class Copies:
             self.adjust(tensor, promoted)
         return promoted
 
-    def use(self, twin: Tensor) -> None:
-        if id(twin) in self._keys:
-            self.used.add(self._keys[id(twin)])
+    def use(self, copy: Tensor) -> None:
+        if id(copy) in self._keys:
+            self.used.add(self._keys[id(copy)])
 
     def below_autograd(self, tensor: Tensor) -> Tensor:
         """Like `of`, when autograd has already recorded `tensor` itself."""
-        twin = self.of(tensor)
+        copy = self.of(tensor)
         key = id(tensor)
-        if twin is not tensor:
+        if copy is not tensor:
             self.used.add(key)
             if tensor.requires_grad and key not in self.exposed:
-                self._expose(tensor, twin)
-        return twin
+                self._expose(tensor, copy)
+        return copy
 
     @contextmanager
     def lent_to(self, original: Tensor) -> Iterator[None]:
-        """For code that no mode may enter: the original itself holds its twin's memory a while."""
-        twin = self.of(original)
+        """For code that no mode may enter: the original itself holds its copy's memory a while."""
+        copy = self.of(original)
         memory, needs_gradient = original.data, original.requires_grad
         grad = original.grad if original.is_leaf else None
         with private_numeric.version_kept(original):
             try:
-                original.data = twin.detach()
+                original.data = copy.detach()
                 if original.is_leaf:
-                    original.grad = twin.grad
+                    original.grad = copy.grad
                 self.copies[id(original)] = original
                 yield
             finally:
@@ -99,8 +99,8 @@ class Copies:
             if dtype is not None:
                 self.originals[key].grad_dtype = dtype
 
-    def _expose(self, tensor: Tensor, twin: Tensor) -> None:
-        if tensor.dtype == twin.dtype:
+    def _expose(self, tensor: Tensor, copy: Tensor) -> None:
+        if tensor.dtype == copy.dtype:
             self.exposed[id(tensor)] = None
         elif tensor.is_leaf and hasattr(tensor, "grad_dtype"):
             self.exposed[id(tensor)] = tensor.grad_dtype
@@ -110,17 +110,17 @@ class Copies:
 
     def _copy(self, original: Tensor) -> Tensor:
         key, dtype = id(original), floats.promote(original.dtype, self.dtype)
-        twin = self._memory_for(original, dtype).copy_(original).detach()
+        copy = self._memory_for(original, dtype).copy_(original).detach()
         if self.adjust:
-            self.adjust(original, twin)
-        if trees.is_float(twin) and (original.requires_grad or key in self.forced):
-            twin.requires_grad = True  # `torch.func` transforms forbid the method
+            self.adjust(original, copy)
+        if trees.is_float(copy) and (original.requires_grad or key in self.forced):
+            copy.requires_grad = True  # `torch.func` transforms forbid the method
             for hook in private.gradient_hooks(original):
-                twin.register_hook(hook)
+                copy.register_hook(hook)
         if self.with_grads and original.is_leaf and original.grad is not None:
-            twin.grad = grad = original.grad.to(dtype, copy=True)
+            copy.grad = grad = original.grad.to(dtype, copy=True)
             self.adopt(grad)
-        return twin
+        return copy
 
     def _memory_for(self, original: Tensor, dtype: torch.dtype) -> Tensor:
         if dtype != torch.float64:

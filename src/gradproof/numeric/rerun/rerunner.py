@@ -74,13 +74,13 @@ class Run:
     def gradients(self, weights: Mapping[str, Tensor]) -> dict[int, Tensor | None]:
         """The gradient for every outside tensor that was used and asks for one."""
         copies = self.copies
-        twins = {k: t for k, t in copies.copies.items() if k in copies.used and t.requires_grad}
-        for twin in twins.values():
-            twin.grad = None
-        leaves = [*twins.values(), *(copies.originals[key] for key in copies.exposed)]
-        parts = list(zip([*twins, *copies.exposed], self.backward(weights, leaves), strict=True))
+        copied = {k: t for k, t in copies.copies.items() if k in copies.used and t.requires_grad}
+        for copy in copied.values():
+            copy.grad = None
+        leaves = [*copied.values(), *(copies.originals[key] for key in copies.exposed)]
+        parts = list(zip([*copied, *copies.exposed], self.backward(weights, leaves), strict=True))
         # A reversible layer calls `backward` from inside its own, which fills `.grad` instead.
-        parts += [(key, twin.grad) for key, twin in twins.items() if twin.is_leaf]
+        parts += [(key, copy.grad) for key, copy in copied.items() if copy.is_leaf]
         return _summed(parts)
 
 
@@ -276,12 +276,12 @@ class Rerunner:
         if id(tensor) not in run.given:
             with private.unobserved():
                 is_plain = id(tensor) in self.forced or not tensor.is_leaf
-            twin = run.copies.of(tensor)
-            run.copies.use(twin)
+            copy = run.copies.of(tensor)
+            run.copies.use(copy)
             # The function may write to it, which a leaf would refuse. The compiler prefers leaves.
             is_plain &= not run.is_bare or id(tensor) in self.native_run.written
             with private_numeric.above_kernels():
-                run.given[id(tensor)] = twin.clone() if is_plain else twin
+                run.given[id(tensor)] = copy.clone() if is_plain else copy
         return run.given[id(tensor)]
 
     def _collect(self, result: Any, run: Run) -> None:
@@ -303,7 +303,7 @@ class Rerunner:
 
 def nudging(bits: int, seed: int) -> Adjust:
     """Move every outside number by about one part in `2 ** bits`."""
-    return lambda _, twin: floats.nudge(twin, bits, seed) if trees.is_float(twin) else None
+    return lambda _, copy: floats.nudge(copy, bits, seed) if trees.is_float(copy) else None
 
 
 def _summed(parts: list[tuple[int, Tensor | None]]) -> dict[int, Tensor | None]:

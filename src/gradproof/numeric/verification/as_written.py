@@ -99,9 +99,9 @@ class AsWritten:
 
     @contextmanager
     def _run(self, at: Tensors) -> Iterator[Run]:
-        def adjust(original: Tensor, twin: Tensor) -> None:
+        def adjust(original: Tensor, copy: Tensor) -> None:
             if id(original) in at:
-                trees.real(twin).copy_(at[id(original)])
+                trees.real(copy).copy_(at[id(original)])
 
         self.stops.rewind(self._subject, None, adjust, ())
         with self._subject.run(

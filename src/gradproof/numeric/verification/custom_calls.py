@@ -113,9 +113,9 @@ def _soft_argument(call: CustomCall) -> int | None:
 def _is_flat(alone: Rerunner, argument: Tensor, hard: Tensor) -> bool:
     step = 2.0 ** -max(5, min(alone.native_run.bits, 24) // 2)
 
-    def move(original: Tensor, twin: Tensor) -> None:
+    def move(original: Tensor, copy: Tensor) -> None:
         if original is argument:
-            twin.add_(twin.abs().clamp(min=floats.typical(twin) or 1), alpha=step)
+            copy.add_(copy.abs().clamp(min=floats.typical(copy) or 1), alpha=step)
 
     there = alone.values(None, adjust=move)["output"]
     # Zeros are left out, since a ReLU is flat there too; and a few elements may cross a jump.

@@ -210,10 +210,10 @@ class Point:
 
 
 def moving(*moves: tuple[Direction, float]) -> Adjust:
-    def adjust(original: Tensor, twin: Tensor) -> None:
+    def adjust(original: Tensor, copy: Tensor) -> None:
         for direction, step in moves:
             if id(original) in direction:
-                trees.real(twin).add_(direction[id(original)], alpha=step)
+                trees.real(copy).add_(direction[id(original)], alpha=step)
 
     return adjust
 

@@ -97,8 +97,8 @@ class Store:
         self._used.clear()
 
 
-def prune(root: str) -> None:
-    """Delete what the scripts of older checks wrote. Originals are never deleted here."""
+def prune(root: str, say: Callable[[str], None]) -> None:
+    """Delete what the scripts of older checks wrote. Originals are named, and never deleted."""
     checks: dict[str, list[Path]] = {}  # a check's re-runs share its process id
     for home in sorted(Path(root, FOLDER).glob("*-*-*"), key=_modified, reverse=True):
         if any(home.glob(AFTER)) or any(home.glob(f"disk-*/{AFTER}")):
@@ -110,12 +110,9 @@ def prune(root: str) -> None:
             if not folder.is_symlink():
                 shutil.rmtree(folder / AFTER, ignore_errors=True)
         _tidy(home, away)
-
-
-def left_behind(root: str) -> list[Path]:
-    """Folders with originals that an earlier run has not put back."""
     runs = Path(root, FOLDER)
-    return sorted([*runs.glob(f"*/{BEFORE}"), *runs.glob(f"*/disk-*/{BEFORE}")])
+    for folder in sorted([*runs.glob(f"*/{BEFORE}"), *runs.glob(f"*/disk-*/{BEFORE}")]):
+        say(f"another run has set originals aside, and not put them back: {folder}")
 
 
 def _modified(folder: Path) -> float:

@@ -9,13 +9,13 @@ import signal
 import socket
 import struct
 import threading
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import psutil
 
+from gradproof.runner import signals
 from gradproof.runner.files import seccomp
 from gradproof.runner.files.keeper import Keeper
 from gradproof.runner.files.logs import Chunk
@@ -178,13 +178,8 @@ def _hand_over(channel: socket.socket) -> None:
     os.close(listener)
 
 
-def _fork() -> int:
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return os.fork()
-
-
 def _answer_in_the_background(listener: int) -> None:
-    if _fork() == 0:
+    if signals.fork() == 0:
         try:
             os.setsid()
             os.chdir("/")
@@ -202,7 +197,7 @@ def is_available() -> bool:
     if os.uname().machine not in seccomp.MACHINES:
         return False
     ours, theirs = socket.socketpair()
-    if (pid := _fork()) == 0:
+    if (pid := signals.fork()) == 0:
         try:
             _hand_over(theirs)
             os.mkdir("/proc")
