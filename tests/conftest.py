@@ -19,16 +19,24 @@ modules_frozen = 0
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """There, `make test` runs every third case of each test, and `make test-all` the rest too."""
+    """There, `make test` runs every third case of a test, or every sixth if there are hundreds."""
+    cases = Counter((item.path, item.originalname) for item in items)
     seen, on_device = Counter(), config.getoption("--simdevice")
     for item in items:
         is_costly = (
             on_device or item.path.parent.name in COSTLY or item.get_closest_marker("costly")
         )
         if is_costly and not item.get_closest_marker("slow"):
-            if seen[key := (item.path, item.originalname)] % 3:
+            key = item.path, item.originalname
+            if seen[key] % (6 if cases[key] > 300 else 3):
                 item.add_marker(pytest.mark.slow)
             seen[key] += 1
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Many tests wait for other processes, so there is work for one more."""
+    return (yield) + 1
 
 
 def pytest_runtest_setup(item):

@@ -26,7 +26,7 @@ MISSED = {
     "baseline_attached_in_policy_loss",
     # Written without sight of the rules: found at a line that is not marked,
     *("amp_house_prices", "lora_adapter", "warmup_ramp", "lars_ranker"),
-    *("staged_bandit", "factorisation_decay", "threshold_sparsity"),
+    *("staged_bandit", "threshold_sparsity"),
     *("mask_refiner", "stateful_lstm"),
     # given only a note, or not found.
     *("attention_weights_detached", "hard_gate_cancels_its_soft_part", "stepwise_cell_state"),

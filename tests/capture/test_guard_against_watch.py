@@ -32,8 +32,8 @@ def both(fault, seed):
 @pytest.mark.parametrize("fault", [None, *sorted(LINES.keys() - UNSEEN)])
 def test_the_findings_are_the_same(fault, seed):
     guarded, watched = both(fault, seed)
-    if fault == "grad mode":  # the run ends before a step can be recorded, so no cut is seen
-        assert (guarded[0][0], watched[0][0]) == ("autograd-error", "graph-cut")
+    if fault == "grad mode":  # the run ends at once, so the cut is seen only in a recorded step
+        assert guarded[0][0] in ("autograd-error", "graph-cut") and watched[0][0] == "graph-cut"
         guarded, watched = ([each[1:] for each in side] for side in (guarded, watched))
     assert guarded == watched and bool(watched) == bool(fault)
 

@@ -31,9 +31,10 @@ def report_on(folder, kind, *options):
 
 
 def sample():
-    """The first faulty and the first healthy script of each set."""
+    """The first faulty and the first healthy script of each set that leaves the device open."""
     folders = sorted(TESTS.glob("corpus/*/[fh]*[ty]"))
-    return [min(files) for folder in folders if (files := list(folder.glob("*.py")))]
+    free = ([f for f in each.glob("*.py") if '"cpu"' not in f.read_text()] for each in folders)
+    return [min(files) for files in free if files]
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import random
 import sqlite3
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -130,5 +131,24 @@ def test_two_checks_at_once_leave_the_users_checkpoint(project, last):
         project.write({f"go-{name}": ""})
         assert checks[name].wait(60) == 0
         (project / f"go-{name}").unlink()
+    assert project.contents() == before
+    assert not list(project.folder.glob(".gradproof/*/before"))
+
+
+@pytest.mark.parametrize("mode", ["wb", "r+b"])
+def test_ranks_that_write_one_file_at_the_same_moment(project, mode):
+    ranks = 6
+    project.write({"best.pt": "a week" * 1_000_000})
+    before = project.contents()
+    script = f"""\
+        import glob, os
+        open("ready-" + os.environ["RANK"], "w").close()
+        while len(glob.glob("ready-*")) < {ranks}: pass
+        open("best.pt", "{mode}").write(b"ten steps")
+        raise SystemExit(1)
+    """
+    project.write({"train.py": textwrap.dedent(script)})
+    checks = [project.start("train.py", RANK=str(n), WORLD_SIZE=str(ranks)) for n in range(ranks)]
+    assert [check.wait(60) for check in checks] == [3] * ranks
     assert project.contents() == before
     assert not list(project.folder.glob(".gradproof/*/before"))

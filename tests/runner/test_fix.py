@@ -150,7 +150,7 @@ def test_a_command_is_fixed_too(project):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_trial_leaves_the_file_as_it_was(project, number):
     wait = "h.requires_grad and (open('trying', 'w'), __import__('time').sleep(99))"
-    text = TWO_LAYERS.format(first=f"h = h.data; {wait}", second="pass")
+    text = TWO_LAYERS.format(first=f"h = h.data.tanh(); {wait}", second="pass")
     project.write({"train.py": text})
     running = project.start("--fix", "train.py", TMPDIR=str(project.folder))
     project.wait_for("trying")

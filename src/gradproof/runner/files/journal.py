@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from gradproof.runner.exchange import VARIABLE
 from gradproof.runner.files.states import Original, State
 from gradproof.runner.files.store import Store
 
@@ -25,6 +28,26 @@ class Journal:
     def __init__(self, store: Store) -> None:
         self._store, self._file = store, store.home / _NAME
         self._others: dict[Path, tuple[int, dict[str, Original]]] = {}  # with the bytes read
+
+    @contextmanager
+    def locked(self, path: str = "") -> Iterator[None]:
+        """One check at a time looks at a file and acts on it; `path` is one that will be noted.
+
+        Otherwise one would copy the original while another's script overwrites it.
+        """
+        with ExitStack() as stack:
+            # Inside another check, our own file calls would wait for the lock that we hold.
+            if sys.platform != "win32" and VARIABLE not in os.environ:
+                import fcntl
+
+                with suppress(OSError):  # there is no store yet, or its disk has no locks
+                    if os.path.lexists(path) or Path(path).is_relative_to(self._store.root):
+                        self._store.make(self._store.home)
+                    folder = os.open(self._store.home.parent, os.O_RDONLY)
+                    stack.callback(os.close, folder)
+                    fcntl.flock(folder, fcntl.LOCK_EX)
+                    stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # a fork may share it
+            yield
 
     def note(self, original: Original) -> None:
         if not original.is_new or Path(original.path).is_relative_to(self._store.root):

@@ -148,7 +148,8 @@ class Keeper:
             raise _Refused
         if not self._is_ignored(path):
             self._scan_if_cheap()
-            self._await(self._originals.before(change, path, self._program), opens)
+            with self._originals.journal.locked(path):
+                self._await(self._originals.before(change, path, self._program), opens)
 
     def _await(self, paths: list[str], opens: bool) -> None:
         for path in paths:
@@ -192,7 +193,8 @@ class Keeper:
         for path in made:
             if (now := State.of(path)).inode not in in_use:
                 del self._pending[path]
-                self._originals.closed(path, now)
+                with self._originals.journal.locked():
+                    self._originals.closed(path, now)
 
 
 class _Refused(Exception):

@@ -69,7 +69,9 @@ class Protection:
             if o.is_new and State.of(o.path).inode not in users
         ]
         staying = downloads.staying(new, self._root, downloaded, training_began)
-        settled = Undo(originals, staying).run()
+        with originals.journal.locked():
+            settled = Undo(originals, staying).run()
+            originals.journal.close()  # the next check must not leave a file to this one
         if self._hooks:
             changed, made = self._hooks.unannounced({*originals.by_path, *originals.logs})
             settled.failures += [f"{path} (it was changed {_UNSEEN})" for path in changed]
