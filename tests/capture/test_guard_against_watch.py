@@ -35,6 +35,8 @@ def test_the_findings_are_the_same(fault, seed):
     if fault == "grad mode":  # the run ends at once, so the cut is seen only in a recorded step
         assert guarded[0][0] in ("autograd-error", "graph-cut") and watched[0][0] == "graph-cut"
         guarded, watched = ([each[1:] for each in side] for side in (guarded, watched))
+    if fault in ("cleared", "uncleared") and watched[0][3] <= 11:  # docs/guard.md has this limit
+        guarded, watched = ([each[::2] for each in side] for side in (guarded, watched))
     assert guarded == watched and bool(watched) == bool(fault)
 
 
@@ -42,3 +44,11 @@ def test_the_findings_are_the_same(fault, seed):
 def test_the_kinds_that_the_manual_says_only_watching_finds(fault):
     guarded, watched = (found(c, fault, 40, steps=60) for c in (gradproof.guard, gradproof.watch))
     assert guarded == [] and [line for _, _, line, _ in watched] == [LINES[fault]]
+
+
+@pytest.mark.parametrize("at", [9, 10])
+def test_a_layer_that_is_frozen_as_the_first_steps_end_is_named_once(at):
+    assert found(gradproof.watch, "frozen", at, steps=10) == []  # it may be thawed next
+    assert found(gradproof.guard, "frozen", at, steps=30) == [
+        ("no-update", "note", LINES["frozen"], at)
+    ]

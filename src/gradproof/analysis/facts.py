@@ -212,9 +212,14 @@ class Analysis:
             leaf
             for leaf in self.trace.each(held)
             if leaf.has_moved
-            and (leaf.frozen or leaf.nonzero_gradients.has_ended(leaf.gradients.last, DEAD_FOR))
+            if self.stays_frozen(leaf)
+            or leaf.nonzero_gradients.has_ended(leaf.gradients.last, DEAD_FOR)
         )
         return 0 if self.trace.is_test else held & (self.starved | self.stopped | zeros | ended)
+
+    def stays_frozen(self, leaf: Leaf) -> bool:
+        """Not just for another network's turn."""
+        return leaf.frozen is not None and leaf.frozen.step + PATIENCE <= self.trace.step
 
     @cached_property
     def meant_to_learn(self) -> int:

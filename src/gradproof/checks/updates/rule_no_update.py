@@ -273,9 +273,8 @@ def _freezes(analysis: Analysis, leaf: Leaf) -> Iterator[tuple[Site, int, tuple[
         yield leaf.flagged_frozen, 0, _FLAGGED
     if leaf.masked_at and leaf.updated:
         yield leaf.masked_at, 0, _MASKED
-    if leaf.frozen and leaf.has_moved and leaf.optimizers:
-        if leaf.frozen.step + PATIENCE <= analysis.trace.step:
-            yield leaf.frozen.site, leaf.frozen.step, _FROZEN
+    if leaf.frozen and leaf.has_moved and leaf.optimizers and analysis.stays_frozen(leaf):
+        yield leaf.frozen.site, leaf.frozen.step, _FROZEN
 
 
 _FLAGGED = (
