@@ -19,7 +19,7 @@ modules_frozen = 0
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """There, `make test` runs every third case of a test, or every sixth if there are hundreds."""
+    """There, `make test` runs every third case of a test, or every sixth if there are over 90."""
     cases = Counter((item.path, item.originalname) for item in items)
     seen, on_device = Counter(), config.getoption("--simdevice")
     for item in items:
@@ -28,7 +28,7 @@ def pytest_collection_modifyitems(config, items):
         )
         if is_costly and not item.get_closest_marker("slow"):
             key = item.path, item.originalname
-            if seen[key] % (6 if cases[key] > 300 else 3):
+            if seen[key] % (6 if cases[key] > 90 else 3):
                 item.add_marker(pytest.mark.slow)
             seen[key] += 1
 

@@ -39,6 +39,7 @@ def guarded(run, steps, **options):
 @pytest.mark.device
 @pytest.mark.parametrize("fault", sorted(LINES.keys() - UNSEEN))
 @pytest.mark.costly
+@pytest.mark.costly
 def test_a_fault_at_a_random_late_step_gets_its_line_and_step(fault):
     choose = random.Random(fault)
     for lengths in ((3,), choose.sample(range(2, 9), 3)):

@@ -30,6 +30,7 @@ def both(fault, seed):
     "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
 )
 @pytest.mark.parametrize("fault", [None, *sorted(LINES.keys() - UNSEEN)])
+@pytest.mark.costly
 def test_the_findings_are_the_same(fault, seed):
     guarded, watched = both(fault, seed)
     if fault == "grad mode":  # the run ends at once, so the cut is seen only in a recorded step

@@ -260,6 +260,7 @@ def test_memory_is_flat_with_carried_state_and_fresh_inputs():
     assert sizes[1] - sizes[0] < 20_000
 
 
+@pytest.mark.slow
 def test_a_very_deep_graph_is_freed_without_overflowing_the_stack():
     code = """if True:
         import torch, gradproof

@@ -147,6 +147,7 @@ def test_a_program_that_ends_sooner_differs(project):
     assert (found["verdict"], found["step"]) == ("different", 8)
 
 
+@pytest.mark.slow
 def test_other_dropout_masks_are_left_out_and_hide_no_bug(project):
     masks = {"hidden": "model[2](model[:2](part).T.contiguous()).T"}
     found = compare_programs(project, {"dropout": 0.3}, masks)

@@ -93,6 +93,7 @@ def test_the_compiler_sees_the_same_program():
     assert graphs_of(watched) == graphs_of(seeded) != []
 
 
+@pytest.mark.slow
 def test_the_compiler_does_not_learn_our_stand_ins():
     """It fills its tables as it is imported, so this takes a new process."""
     program = (

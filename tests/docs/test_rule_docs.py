@@ -26,6 +26,7 @@ def run(name, text):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.costly
 def test_the_bad_example_is_found(name):
     report, marks = run(name, examples(name)[0])
     shown = [
@@ -38,6 +39,7 @@ def test_the_bad_example_is_found(name):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.costly
 def test_the_fix_is_clean(name):
     report, _ = run(name, examples(name)[1])
     assert report["verdict"] == "ok", scripts.describe(report)

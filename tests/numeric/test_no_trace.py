@@ -126,6 +126,7 @@ assert torch.compile(f, backend="eager", fullgraph=True)(x).equal(f(x))
 """
 
 
+@pytest.mark.slow
 def test_a_compiler_that_is_first_imported_inside_works_afterwards():
     command = [sys.executable, "-c", FIRST_IMPORT_OF_THE_COMPILER]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -35,6 +35,7 @@ def calls(report, format):
 
 @pytest.mark.parametrize("pattern", ["{}", "w{}", "layers.{}.fc"])
 @pytest.mark.parametrize("format", ["full", "html", "sarif"])
+@pytest.mark.costly
 def test_ten_times_the_modules_take_about_ten_times_the_work(format, pattern):
     small, large = large_report(pattern, 100), large_report(pattern, 1000)
     formats.document(small, format, ROOT)  # imports, and compiles the templates

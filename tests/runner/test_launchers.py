@@ -38,6 +38,7 @@ def test_a_shell_script_is_stopped_in_the_process_that_trains(project):
     assert not (project / "went-on").exists()
 
 
+@pytest.mark.slow
 def test_a_console_script_is_watched_and_a_sitecustomize_of_the_users_still_runs(project):
     project.write({"fit": f"#!{sys.executable}\n{PRELUDE}assert sys.greeted; train()"})
     project.write({"site/sitecustomize.py": "import sys; sys.greeted = True"})
@@ -79,6 +80,7 @@ def test_forked_children_are_watched_and_stopped(project, code):
 
 
 @pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=slow)])
+@pytest.mark.slow
 def test_data_loaders_workers_are_not_watched(project, start):
     project.script(f"""\
         def is_watched(batch):
@@ -198,6 +200,7 @@ def test_mpirun(project, is_parent):
     ("rank", "others"),
     [("RANK", {}), pytest.param("SLURM_PROCID", {"SLURM_STEP_NUM_TASKS": "2"}, marks=slow)],
 )
+@pytest.mark.slow
 def test_ranks_that_only_have_a_number_merge_and_exit_alike(project, rank, others):
     project.script(f"rank = int(os.environ['{rank}']); time.sleep(1 - rank); train(cut=rank)")
     ranks = [project.start("train.py", **{rank: str(n)}, **others) for n in (0, 1)]
@@ -241,6 +244,7 @@ def notebook(*cells):
     )
 
 
+@pytest.mark.slow
 def test_a_notebook_runs_with_its_magics_and_the_cell_and_line_are_named(project):
     cells = [
         "%env WHO=me\n!touch shell-ran\nopen('shell-ran')",
