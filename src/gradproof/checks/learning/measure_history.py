@@ -20,6 +20,7 @@ from gradproof.capture.hooks.stand_ins import noting
 from gradproof.capture.state.steps import RunningStep
 from gradproof.checks.learning.records import FIRST_STEPS, Histories, History, Point, Schedule
 from gradproof.checks.learning.tensors import readable, rms
+from gradproof.source.sites import Instruction
 
 _MOST_HISTORIES = 8
 _SAMPLED_WEIGHTS = 4
@@ -39,6 +40,7 @@ class LossAndRate(Check):
         self._scaled: tuple[int, Any] = 0, None  # a GradScaler's result and input
         self._has_read_gradients = False  # further passes in this step are a line search's
         self._loss = math.nan
+        self._passes: list[Instruction] = []  # the lines whose losses are in that sum
         self._is_applied = True  # the next pass begins a new sum
         self._samples: list[tuple[torch.Tensor, torch.Tensor]] = []  # weights before the step
 
@@ -71,14 +73,15 @@ class LossAndRate(Check):
         if not call.accumulates or (self._has_read_gradients and self.trace.running_step):
             return
         losses = [unscaled] if list(map(id, call.outputs)) == [scaled] else call.losses
-        self.later(self._add_loss, losses)
+        self.later(partial(self._add_loss, call.site.instruction), losses)
         if not self.trace.optimizers:
             self.later(partial(self._add_point, self._by_hand, call.step), [])
 
-    def _add_loss(self, losses: list[float | None]) -> None:
+    def _add_loss(self, line: Instruction, losses: list[float | None]) -> None:
         known = [loss for loss in losses if loss is not None]
         if known:
             self._loss = sum(known, 0.0 if self._is_applied else self._loss)
+            self._passes = [line] if self._is_applied else [*dict.fromkeys([*self._passes, line])]
             self._is_applied = False
 
     def before_step(self, step: RunningStep) -> None:
@@ -143,7 +146,12 @@ class LossAndRate(Check):
         point, self._is_applied = Point(step, self._loss, max(known, default=None)), True
         is_high = _is_high(history, point.loss)
         if is_high:
+            added = [line for line in self._passes if line not in history.passes]
+            is_jump = history.highs and abs(point.loss) >= 10 * abs(history.highs[-1].loss)
+            if is_jump and 0 < len(added) < len(self._passes):
+                history.added_pass = added[0]
             history.highs.append(point)
+        history.passes = self._passes
         history.add(point)
         has_stayed_dead = history.dead_steps > 4 and history.dead_steps.bit_count() == 1
         if has_stayed_dead or (is_high and abs(point.loss / history.highs[0].loss) >= 100):

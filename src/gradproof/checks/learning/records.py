@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gradproof.source.sites import Site
+from gradproof.source.sites import Instruction, Site
 from gradproof.trace.training import Leaf, Optimizer
 
 FIRST_STEPS = 10  # the thresholds on the start of a run were measured over this many
@@ -49,6 +49,8 @@ class History:
     stride: int = 1
     highs: list[Point] = field(default_factory=list)  # each loss is twice the one before, or more
     gradients: list[float] = field(default_factory=list)  # the norms at those steps
+    passes: list[Instruction] = field(default_factory=list)  # the backward calls of the last step
+    added_pass: Instruction | None = None  # one that came on top of those as the loss leapt
     updates: list[float] = field(default_factory=list)  # over the weights, in the first steps
     decay_over_gradient: float = 0.0  # in the first step
     peak_rate: float = 0.0

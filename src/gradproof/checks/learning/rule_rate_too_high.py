@@ -77,7 +77,7 @@ def _claim(run: Run, site: Site) -> Claim | None:
         first, last = history.highs[0], history.highs[-1]
         is_falling = last.loss < 0
         onset = next(each for each in history.highs if abs(each.loss) >= 10 * abs(first.loss))
-        return Claim(
+        claim = Claim(
             Damage.NONE if history.is_range_test else Damage.PARTIAL,
             at(site),
             f"the run diverges: the loss goes from {number(first.loss)} to {number(last.loss)}",
@@ -90,6 +90,10 @@ def _claim(run: Run, site: Site) -> Claim | None:
             ],
             step=onset.step,
         )
+        if history.added_pass is not None:  # a lower rate would only hide it
+            claim.location, claim.label = at(history.added_pass), "adds its gradient to that step"
+            claim.fix = "if it should not train, use autograd.grad, or call zero_grad() after it"
+        return claim
     if not run.early_damage:
         return None
     message = "the first updates are too large, and the loss stays at chance"
