@@ -33,12 +33,6 @@ def pytest_collection_modifyitems(config, items):
             seen[key] += 1
 
 
-@pytest.hookimpl(wrapper=True, optionalhook=True)
-def pytest_xdist_auto_num_workers():
-    """Many tests wait for other processes, so there is work for one more."""
-    return (yield) + 1
-
-
 def pytest_runtest_setup(item):
     """Collections and forks are far quicker when they pass over the libraries' objects."""
     global modules_frozen
