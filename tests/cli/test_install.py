@@ -37,7 +37,7 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("build", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
-def test_the_demo_and_the_html_report_work_once_installed(tmp_path, build):
+def test_the_demo_the_html_report_and_compare_work_once_installed(tmp_path, build):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
     pip("--python", home / "bin/python", "install", build(tmp_path))
@@ -54,3 +54,8 @@ def test_the_demo_and_the_html_report_work_once_installed(tmp_path, build):
     page = (tmp_path / "report.html").read_text()
     assert "faulty.py:16" in page
     assert "gp-box gp-cut" in page
+
+    (script,) = packages.glob("gradproof/**/fixed.py")
+    command = [home / "bin/gradproof", "compare", script, script]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "identical" in done.stdout + done.stderr, done.stderr
